@@ -62,13 +62,18 @@ class Batching(msgspec.Struct, frozen=True):
     shared: Sequence[str] = ()
     """Inputs with no batch axis. Requests are joined only when these are equal."""
     allow_inexact: bool = False
-    """Accept a graph in which a neighbour can shift a request's answer slightly."""
+    """Accept a graph that rounds with a scale taken from the whole batch."""
+    row_wise: Sequence[str] = ()
+    """Custom ops, as "domain::Name", whose every output row depends only on its own input row."""
 
     def __post_init__(self) -> None:
         force_setattr(self, "max_size", whole_number("max_size", self.max_size))
         force_setattr(self, "shared", tuple(as_list("shared", self.shared)))
         if not all(isinstance(name, str) for name in self.shared):
             raise TypeError(f"shared is a list of input names, not {list(self.shared)!r}")
+        force_setattr(self, "row_wise", tuple(as_list("row_wise", self.row_wise)))
+        if not all(isinstance(name, str) and "::" in name for name in self.row_wise):
+            raise TypeError(f"row_wise lists ops as 'domain::Name', not {list(self.row_wise)!r}")
         if not isinstance(self.allow_inexact, bool):
             raise TypeError(f"allow_inexact must be True or False, got {self.allow_inexact!r}")
         if not isinstance(self.pad, str | None):
