@@ -11,10 +11,10 @@ from opstage.actors.messages import ModelSpec
 from opstage.device.engine import Engine
 from opstage.device.sessions import SHARE_WEIGHTS_FROM, SessionMaker, session_signature
 from opstage.errors import LoadError
-from opstage.loader.batchable import check_batchable
 from opstage.loader.graph import fix_shapes, open_graph, read_signature
 from opstage.loader.nodes import in_place_pairs
 from opstage.loader.ort_ops import check_distinct
+from opstage.loader.proof.verdict import check_batchable
 from opstage.loader.registry import BoundNode, Registry
 from opstage.values import Signature
 
@@ -69,13 +69,7 @@ def assemble(spec: ModelSpec, leases: Sequence[Lease], device: Device, engine: E
             reason = registry.explain(str(error))
             raise LoadError(f"cannot load model {graph.label!r}: {reason}") from error.__cause__
         if batching := spec.batching:
-            check_batchable(
-                proto,
-                signature,
-                pad=batching.pad,
-                shared=batching.shared,
-                allow_inexact=batching.allow_inexact,
-            )
+            check_batchable(proto, signature, batching, {})
         if share:
             _core.trim_heap()
         return Assembly(signature, registry.nodes, in_place_pairs(proto) if proto else set())

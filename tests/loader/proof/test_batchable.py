@@ -3,17 +3,18 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from opstage import Batching
 from opstage.errors import LoadError
-from opstage.loader.batchable import check_batchable
+from opstage.loader.proof.verdict import check_batchable
 from opstage.loader.graph import ModelSource, read_signature, read_skeleton
 from tests.loader.graphs import minilm, noise, parse, piper, run
 
 CONSTANTS = {"zero": np.array(0), "first": np.array([0]), "last": np.array([-1]), "w": noise(4, 4)}
 
 
-def check(model, pad=None, shared=(), allow_inexact=False):
+def check(model, Batching(allow_inexact=False), {}):
     signature = read_signature(model)
-    check_batchable(model, signature, pad=pad, shared=shared, allow_inexact=allow_inexact)
+    check_batchable(model, signature, Batching(pad=pad, shared=shared, allow_inexact=allow_inexact), {})
 
 
 def skeleton(path):
@@ -222,9 +223,9 @@ def test_shared_inputs_may_decide_sizes():
 def test_an_ort_model_needs_the_callers_word():
     signature = read_signature(rows("y = Neg(x)"))
     with pytest.raises(LoadError, match=r"\.ort.*allow_inexact"):
-        check_batchable(None, signature, pad=None, shared=(), allow_inexact=False)
-    check_batchable(None, signature, pad=None, shared=(), allow_inexact=True)
+        check_batchable(None, signature, Batching(allow_inexact=False), {})
+    check_batchable(None, signature, Batching(allow_inexact=True), {})
     scalar = msgspec.structs.replace(signature.outputs[0], shape=())
     with pytest.raises(LoadError, match="first axis"):
         signature = msgspec.structs.replace(signature, outputs=(scalar,))
-        check_batchable(None, signature, pad=None, shared=(), allow_inexact=True)
+        check_batchable(None, signature, Batching(allow_inexact=True), {})

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto
 
-from opstage.loader.symbolic import BATCH, Symbol, constant, counts_rows, infer, spanned_axes
+from opstage.loader.proof.symbolic import BATCH, Symbol, constant, counts_rows, infer, spanned_axes
 from opstage.loader.traverse import op_of, subgraphs
 
 # The inputs whose *values* decide an output's size.

@@ -1,0 +1,1 @@
+"""The static proof that joining requests changes no answer. `verdict` is the way in."""
