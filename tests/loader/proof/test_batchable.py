@@ -5,16 +5,18 @@ from onnx import helper
 
 from opstage import Batching
 from opstage.errors import LoadError
-from opstage.loader.proof.verdict import check_batchable
 from opstage.loader.graph import ModelSource, read_signature, read_skeleton
+from opstage.loader.proof.verdict import check_batchable
 from tests.loader.graphs import minilm, noise, parse, piper, run
 
 CONSTANTS = {"zero": np.array(0), "first": np.array([0]), "last": np.array([-1]), "w": noise(4, 4)}
 
 
-def check(model, Batching(allow_inexact=False), {}):
+def check(model, pad=None, shared=(), allow_inexact=False):
     signature = read_signature(model)
-    check_batchable(model, signature, Batching(pad=pad, shared=shared, allow_inexact=allow_inexact), {})
+    check_batchable(
+        model, signature, Batching(pad=pad, shared=shared, allow_inexact=allow_inexact), {}
+    )
 
 
 def skeleton(path):
