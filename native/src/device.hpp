@@ -55,6 +55,8 @@ class Device : public std::enable_shared_from_this<Device> {
   void set_loud(bool loud) { loud_ = loud; }
   bool loud() const { return loud_; }
 
+  // How many runs of one executor can go at once.
+  size_t slots() const { return gpu ? 1 : threads; }
   size_t queued(const Tenant& tenant);
   RunStats stats(const Tenant& tenant);
   // How long one of its running jobs has gone on since it was cancelled.

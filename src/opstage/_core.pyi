@@ -184,6 +184,9 @@ class Device:
     """Whether every completion signals, even one that its caller will poll for."""
 
     def __init__(self, backend: Backend, threads: int, spin: bool, eventfd: int) -> None: ...
+    @property
+    def slots(self) -> int:
+        """How many runs of one executor can go at once: `threads`, or one on a GPU."""
     def drain(self) -> None:
         """Hand each finished request's result to its receiver."""
     def notices(self) -> list[tuple[str, str, int, int, str | None, str]]:

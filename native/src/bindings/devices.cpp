@@ -154,6 +154,7 @@ void bind_devices(nb::module_& module) {
            }),
            "backend"_a, "threads"_a, "spin"_a, "eventfd"_a)
       .def_prop_rw("loud", &Device::loud, &Device::set_loud)
+      .def_prop_ro("slots", &Device::slots)
       .def("drain", drain)
       .def("notices", notices)
       .def("pause", &Device::pause)
