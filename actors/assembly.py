@@ -9,13 +9,14 @@ from opstage.actors.device import Device
 from opstage.actors.loader import Lease
 from opstage.actors.messages import ModelSpec
 from opstage.device.engine import Engine
-from opstage.device.sessions import SHARE_WEIGHTS_FROM, SessionMaker, session_signature
+from opstage.device.sessions import SHARE_WEIGHTS_FROM, SessionMaker
 from opstage.errors import LoadError
 from opstage.loader.graph import fix_shapes, open_graph, read_signature
 from opstage.loader.nodes import in_place_pairs
 from opstage.loader.ort_ops import check_distinct
 from opstage.loader.proof.verdict import check_batchable
 from opstage.loader.registry import BoundNode, Registry
+from opstage.loader.session_types import session_signature
 from opstage.values import Signature
 
 

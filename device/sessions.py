@@ -7,19 +7,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import msgspec
 from onnx import helper
 
 from opstage import _core
 from opstage.device.gpu_tensors import GpuStream
 from opstage.errors import LoadError
 from opstage.options import OPTIMIZATION_LEVELS, SessionOptions
-from opstage.values import TYPE_CODES, TYPE_NAMES, Signature, ValueInfo
-
-if TYPE_CHECKING:
-    from opstage._core import _Type
+from opstage.values import TYPE_CODES, ValueInfo
 
 SHARE_WEIGHTS_FROM = 8 << 20
 """Below this many bytes of weights, a second copy costs less than sharing them does."""
@@ -148,29 +143,3 @@ class SessionMaker:
             libraries=self.libraries,
             gpu_stream=self.gpu.handle if self.gpu else 0,
         )
-
-
-def session_signature(session: _core.Session, declared: Signature | None) -> Signature:
-    """What the graph declared, with the outputs as ONNX Runtime inferred them."""
-    outputs = tuple(_info(*output) for output in session.outputs())
-    if declared:
-        return msgspec.structs.replace(declared, outputs=outputs)
-    inputs = [_info(*value) for value in session.inputs()]
-    inputs += (msgspec.structs.replace(_info(*v), optional=True) for v in session.defaults())
-    pairs, (producer, graph, about_graph, domain, about), version = session.metadata()
-    return Signature(
-        tuple(inputs), outputs, pairs, producer, graph, about_graph, domain, about, version
-    )
-
-
-def _info(name: str, declared: "_Type") -> ValueInfo:
-    kind, code, shape, inner = declared
-    element = TYPE_NAMES.get(code, "undefined")
-    if inner is None:
-        return ValueInfo(name, "tensor", element, None if shape is None else tuple(shape))
-    if kind == "optional":
-        return msgspec.structs.replace(_info(name, inner), optional=True)
-    item = _info("", inner)
-    if kind == "map":
-        return ValueInfo(name, "map", element, item=item)
-    return ValueInfo(name, "sequence", item.element, item=item)

@@ -4,6 +4,7 @@
 
 #include "call.hpp"
 #include "executor.hpp"
+#include "ort_types.hpp"
 
 namespace opstage::ort {
 namespace {
@@ -129,18 +130,6 @@ const OrtCustomOp kHooks{
 };
 
 }  // namespace
-
-std::vector<std::pair<int64_t, std::string>> read_dimensions(
-    const OrtTensorTypeAndShapeInfo* info) {
-  const auto rank = get<size_t>(api.GetDimensionsCount, info);
-  Shape sizes(rank);
-  std::vector<const char*> names(rank, "");
-  check(api.GetDimensions(info, sizes.data(), rank));
-  check(api.GetSymbolicDimensions(info, names.data(), rank));
-  std::vector<std::pair<int64_t, std::string>> dimensions;
-  for (size_t axis = 0; axis < rank; ++axis) dimensions.emplace_back(sizes[axis], names[axis]);
-  return dimensions;
-}
 
 void CustomOps::add(const std::vector<std::shared_ptr<Node>>& nodes, bool with_gpu,
                     OrtSessionOptions* options) {

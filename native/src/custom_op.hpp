@@ -7,13 +7,7 @@
 
 namespace opstage::ort {
 
-// How the name of a dimension begins when we made it up, only to tell it from others.
-inline constexpr std::string_view kUnnamed = "opstage?";
-
 inline constexpr char kCudaProvider[] = "CUDAExecutionProvider";
-
-// Each one's size, or -1, and its name, or "".
-std::vector<std::pair<int64_t, std::string>> read_dimensions(const OrtTensorTypeAndShapeInfo* info);
 
 // A model's nodes as one session's custom ops. It must outlive that session.
 //

@@ -53,37 +53,6 @@ std::string take(char* text) {
   return copy;
 }
 
-Type read_type(const OrtTypeInfo* info) {
-  auto inner = [](auto function, auto* outer) {
-    return std::make_unique<Type>(read_type(make(api.ReleaseTypeInfo, function, outer).get()));
-  };
-  switch (get<int>(api.GetOnnxTypeFromTypeInfo, info)) {
-    case kSequence: {
-      auto* sequence = get<const OrtSequenceTypeInfo*>(api.CastTypeInfoToSequenceTypeInfo, info);
-      return {"sequence", 0, {}, inner(api.GetSequenceElementType, sequence)};
-    }
-    case kMap: {
-      auto* map = get<const OrtMapTypeInfo*>(api.CastTypeInfoToMapTypeInfo, info);
-      return {"map", get<int>(api.GetMapKeyType, map), {}, inner(api.GetMapValueType, map)};
-    }
-    case kOptional: {
-      auto* optional = get<const OrtOptionalTypeInfo*>(api.CastTypeInfoToOptionalTypeInfo, info);
-      return {"optional", 0, {}, inner(api.GetOptionalContainedTypeInfo, optional)};
-    }
-  }
-  auto* tensor = get<const OrtTensorTypeAndShapeInfo*>(api.CastTypeInfoToTensorInfo, info);
-  if (!tensor) return {"tensor"};
-  Type type{"tensor", get<int>(api.GetTensorElementType, tensor)};
-  if (!api.TensorTypeAndShape_HasShape(tensor)) return type;
-  type.shape.emplace();
-  for (auto& [size, name] : read_dimensions(tensor)) {
-    Type::Size& known = type.shape->emplace_back();
-    if (size >= 0) known = size;
-    if (size < 0 && !name.empty() && !name.starts_with(kUnnamed)) known = name;
-  }
-  return type;
-}
-
 }  // namespace
 
 Session::Session(std::shared_ptr<Environment> environment, std::string_view model, bool is_path,

@@ -2,12 +2,12 @@
 
 #include <map>
 #include <optional>
-#include <variant>
 
 #include "custom_op.hpp"
 #include "environment.hpp"
 #include "library.hpp"
 #include "node.hpp"
+#include "ort_types.hpp"
 
 namespace opstage::ort {
 
@@ -23,15 +23,6 @@ struct SessionSettings {
   std::vector<std::shared_ptr<Node>> nodes;
   std::vector<std::shared_ptr<Library>> libraries;  // Those with a RegisterCustomOps.
   uintptr_t gpu_stream = 0;  // Where the CUDA provider runs, if that is among the providers.
-};
-
-// The type of an input or output.
-struct Type {
-  using Size = std::optional<std::variant<int64_t, std::string>>;
-  std::string kind;
-  int element = 0;
-  std::optional<std::vector<Size>> shape;
-  std::unique_ptr<Type> item;
 };
 
 struct Metadata {
