@@ -25,11 +25,15 @@ class Declaration(msgspec.Struct, frozen=True):
     name: str
     signature: OpSignature
     thread_safe: bool
+    row_wise: bool
 
 
-def op(domain: str, name: str, signature: str, *, thread_safe: bool = False) -> Callable[[C], C]:
+def op(
+    domain: str, name: str, signature: str, *, thread_safe: bool = False, row_wise: bool = False
+) -> Callable[[C], C]:
     """Declare a class to be an op. Nothing is registered: a model gets it by listing it."""
-    declaration = Declaration(domain, name, OpSignature.of_op(domain, name, signature), thread_safe)
+    parsed = OpSignature.of_op(domain, name, signature)
+    declaration = Declaration(domain, name, parsed, thread_safe, row_wise)
 
     def declare(cls: C) -> C:
         if not isinstance(cls, type) or not callable(getattr(cls, "execute", None)):

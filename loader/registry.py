@@ -36,6 +36,8 @@ class Offer:
     signature: OpSignature
     op: _core.Op | type
     origin: str
+    row_wise: bool
+    """Whether its author says that it keeps rows apart, and may see a row twice."""
     digest: str | None = None
     """Of its library; None for an op in Python."""
 
@@ -49,6 +51,8 @@ class BoundNode:
 
     path: str
     label: str
+    op_type: str
+    """What the graph now calls its op, in `DOMAIN`. No other node has the same."""
     offer: Offer
     attributes: dict[str, Attribute]
     native: _core.Node
@@ -68,7 +72,7 @@ class Registry:
         for cls in dict.fromkeys(classes):
             of = declaration_of(cls)
             origin = f"class {cls.__module__}.{cls.__qualname__}"
-            self._add(Offer(of.domain, of.name, of.signature, cls, origin))
+            self._add(Offer(of.domain, of.name, of.signature, cls, origin, of.row_wise))
 
     def bind(self, graph: Graph, states: Mapping[str, NodeState], made: list[_core.Node]) -> None:
         """Give each node of these ops a ready instance, and point the graph at it.
@@ -93,7 +97,9 @@ class Registry:
                 cause = None if isinstance(error, _core.Error) else error
                 reason = repr(error) if cause and isinstance(offer.op, type) else error
                 raise LoadError(f"{label} of {offer.origin} cannot be set up: {reason}") from cause
-            self.nodes.append(BoundNode(node.path, node.label, offer, node.attributes, native))
+            self.nodes.append(
+                BoundNode(node.path, node.label, unique, offer, node.attributes, native)
+            )
             _point_at(node, unique)
         if found and graph.proto:
             graph.proto.opset_import.append(helper.make_opsetid(DOMAIN, 1))
@@ -111,8 +117,8 @@ class Registry:
                 f"those offer {', '.join(offered) or 'nothing'}"
             )
         takes: dict[str, None] = {}
-        for index, node in enumerate(self.nodes):
-            unique = rf"(?:{DOMAIN}:)?\b{re.escape(node.offer.name)}\.{index}\b"
+        for node in self.nodes:
+            unique = rf"(?:{DOMAIN}:)?\b{re.escape(node.op_type)}\b"
             message, count = re.subn(unique, str(node.offer).replace("\\", r"\\"), message)
             if count:
                 takes[f"; {node.offer} is declared as {node.offer.signature.text!r}"] = None
@@ -123,7 +129,13 @@ class Registry:
         try:
             offers = [
                 Offer(
-                    op.domain, op.name, OpSignature.parse(op.signature), op, origin, bundle.digest
+                    op.domain,
+                    op.name,
+                    OpSignature.parse(op.signature),
+                    op,
+                    origin,
+                    op.row_wise,
+                    bundle.digest,
                 )
                 for op in handle.ops()
             ]

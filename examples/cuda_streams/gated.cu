@@ -28,6 +28,8 @@ __global__ void combine(float* values, const float* gates, int64_t count) {
 }
 
 struct Gated {
+  static constexpr bool row_wise = true;
+
   static Sizes sizes_of(opstage::Context& ctx) {
     const auto x = ctx.input<float>(0).shape();
     const auto w = ctx.input<float>(1).shape(), v = ctx.input<float>(2).shape();

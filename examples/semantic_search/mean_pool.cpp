@@ -4,6 +4,7 @@
 
 struct MeanPool {
   static constexpr bool thread_safe = true;
+  static constexpr bool row_wise = true;
 
   void execute(opstage::Context& ctx) {
     auto states = ctx.input<float>(0);

@@ -3,6 +3,8 @@
 
 // A stack of small matrix products: [batch, n, k] x [batch, k, m]. It is an ordinary op.
 struct SmallMatMul {
+  static constexpr bool row_wise = true;
+
   static void multiply(const float* __restrict a, const float* __restrict b, float* __restrict c,
                        int64_t n, int64_t k, int64_t m) {
     for (int64_t i = 0; i < n; ++i) {

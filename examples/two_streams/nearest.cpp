@@ -45,6 +45,7 @@ void search(Matrix queries, Matrix table, int64_t begin, int64_t end, int64_t k,
 
 struct Nearest {
   static constexpr bool thread_safe = true;
+  static constexpr bool row_wise = true;
   int64_t k;
   bool overlap;
 

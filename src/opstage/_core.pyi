@@ -48,6 +48,8 @@ class Op:
     @property
     def has_state(self) -> bool: ...
     @property
+    def row_wise(self) -> bool: ...
+    @property
     def layout(self) -> tuple[int, int]:
         """The size and alignment of its instances; zeros if it does not say."""
 

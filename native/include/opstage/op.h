@@ -158,7 +158,10 @@ typedef struct opstage_host {
 
 enum {
   /* One instance may execute on several threads at once. */
-  OPSTAGE_THREAD_SAFE = 1
+  OPSTAGE_THREAD_SAFE = 1,
+  /* Requests may be joined along the first axis: a row of each output depends on no other row of
+   * the joined inputs, nor on earlier calls, and executing a row again does no harm. */
+  OPSTAGE_ROW_WISE = 2
 };
 
 /* An op. Only `execute` is required. None of these may let an exception out. */

@@ -707,6 +707,7 @@ OPSTAGE_DETECT_(serialize, ());
 OPSTAGE_DETECT_(deserialize, (std::string_view()));
 OPSTAGE_DETECT_(execute_cuda, (std::declval<Context&>()));
 OPSTAGE_DETECT_(thread_safe, +0);
+OPSTAGE_DETECT_(row_wise, +0);
 #undef OPSTAGE_DETECT_
 
 /// Runs `fn(Context&)` as one call of an op, and joins what it launched.
@@ -783,6 +784,7 @@ constexpr opstage_op describe(const char* domain, const char* name, const char* 
   op.destroy = destroy<Op>;
   op.execute = Adapter<Op>::execute;
   if constexpr (has_thread_safe<Op>) op.flags = Op::thread_safe ? OPSTAGE_THREAD_SAFE : 0;
+  if constexpr (has_row_wise<Op>) op.flags |= Op::row_wise ? OPSTAGE_ROW_WISE : 0;
   if constexpr (has_execute_cuda<Op>) op.execute_cuda = Adapter<Op>::execute_cuda;
   if constexpr (has_infer_shapes<Op>) op.infer_shapes = Adapter<Op>::infer_shapes;
   if constexpr (has_prepare<Op>) op.prepare = Adapter<Op>::prepare;
@@ -807,6 +809,7 @@ constexpr opstage_op describe(const char* domain, const char* name, const char* 
 ///   std::string serialize() const;  with  void deserialize(std::string_view);
 ///   void execute_cuda(opstage::Context&);
 ///   static constexpr bool thread_safe = true;
+///   static constexpr bool row_wise = true;
 #define OPSTAGE_OP(Op, domain, name, signature) \
   OPSTAGE_OP_(__COUNTER__, domain, name, signature, Op)
 #define OPSTAGE_OP_(number, ...) OPSTAGE_OP_NUMBERED_(number, __VA_ARGS__)

@@ -94,6 +94,7 @@ void bind_libraries(nb::module_& module) {
       .def_prop_ro("name", [](Op& op) { return lenient_text(op.name); })
       .def_prop_ro("signature", [](Op& op) { return lenient_text(op.signature); })
       .def_prop_ro("has_state", [](Op& op) { return op.hooks.serialize != nullptr; })
+      .def_prop_ro("row_wise", [](Op& op) { return (op.hooks.flags & OPSTAGE_ROW_WISE) != 0; })
       .def_prop_ro("layout", [](Op& op) {
         return std::pair(op.hooks.instance_size, op.hooks.instance_alignment);
       });
