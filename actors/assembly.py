@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import msgspec
+from onnx import ModelProto
 
 from opstage import _core
 from opstage.actors.device import Device
@@ -14,9 +15,10 @@ from opstage.errors import LoadError
 from opstage.loader.graph import fix_shapes, open_graph, read_signature
 from opstage.loader.nodes import in_place_pairs
 from opstage.loader.ort_ops import check_distinct
-from opstage.loader.proof.verdict import check_batchable
-from opstage.loader.registry import BoundNode, Registry
+from opstage.loader.proof.verdict import CustomOp, Verdict, check_batchable
+from opstage.loader.registry import DOMAIN, BoundNode, Registry
 from opstage.loader.session_types import session_signature
+from opstage.options import Batching
 from opstage.values import Signature
 
 
@@ -25,6 +27,8 @@ class Assembly(msgspec.Struct, frozen=True):
     nodes: list[BoundNode]
     in_place: set[tuple[str, str]]
     """Each output that the graph may write over an input, with that input."""
+    verdict: Verdict | None
+    """On its batching, if it has any."""
 
 
 def assemble(spec: ModelSpec, leases: Sequence[Lease], device: Device, engine: Engine) -> Assembly:
@@ -69,8 +73,25 @@ def assemble(spec: ModelSpec, leases: Sequence[Lease], device: Device, engine: E
         except _core.Error as error:
             reason = registry.explain(str(error))
             raise LoadError(f"cannot load model {graph.label!r}: {reason}") from error.__cause__
-        if batching := spec.batching:
-            check_batchable(proto, signature, batching, {})
+        verdict = _verdict(proto, signature, spec.batching, registry) if spec.batching else None
         if share:
             _core.trim_heap()
-        return Assembly(signature, registry.nodes, in_place_pairs(proto) if proto else set())
+        in_place = in_place_pairs(proto) if proto else set()
+        return Assembly(signature, registry.nodes, in_place, verdict)
+
+
+def _verdict(
+    proto: ModelProto | None, signature: Signature, options: Batching, registry: Registry
+) -> Verdict:
+    custom = {
+        (DOMAIN, node.op_type): CustomOp(str(node.offer), node.offer.row_wise)
+        for node in registry.nodes
+    }
+    verdict = check_batchable(proto, signature, options, custom)
+    if proto is None and registry.ort_libraries and not options.row_wise:
+        cause = (
+            f"the ops of {registry.ort_libraries[0][0]} may keep state; if they are row-wise, "
+            "name them in Batching(row_wise=[...])"
+        )
+        return Verdict("single", signature.outputs[0].name, cause)
+    return verdict

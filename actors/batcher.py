@@ -1,7 +1,7 @@
 """Form batches from what queued while the device was busy, and answer each request from them."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -10,15 +10,17 @@ from typing import Any
 import msgspec
 
 from opstage import _core
-from opstage.actors.kernel import Reply, log
+from opstage.actors.kernel import Reply
+from opstage.actors.system import System
+from opstage.actors.trial import Trial
 from opstage.device.arrays import Array
-from opstage.device.grouping import Backlog, Entry
-from opstage.device.joining import Extent, Layout, gather
+from opstage.device.batching.grouping import Backlog, Entry
+from opstage.device.batching.layout import Extent, gather
 from opstage.device.requests import Checked
 from opstage.device.stats import Latency, ModelStats
 from opstage.errors import InvalidInputError, OutOfMemoryError
 from opstage.options import Batching
-from opstage.values import Outputs, Signature
+from opstage.values import Outputs
 
 CALM_SECONDS = 0.1
 """How long after runs last overlapped one may take every thread again. ONNX Runtime's pool spins
@@ -29,6 +31,9 @@ for a while after such a run, which slows any that then go side by side."""
 class _Job(Entry):
     request: Checked
     reply: Reply[Outputs]
+    extent: Extent
+    counted: bool = True
+    """False for a run of the trial's."""
     queued_at: float | None = field(default_factory=perf_counter)
     """None once some of it has begun to run."""
     parts: dict[int, dict[str, Array]] = field(default_factory=dict)
@@ -65,16 +70,19 @@ class Batcher:
 
     def __init__(
         self,
+        system: System,
         core: _core.Executor,
-        signature: Signature,
+        trial: Trial,
         options: Batching,
         slots: int,
         watch: Callable[[], None],
     ) -> None:
+        self._system = system
         self._core = core
+        self._trial = trial
         self._slots = slots
         self._watch = watch
-        self._layout = Layout(signature, options)
+        self._layout = trial.layout
         self._backlog: Backlog[_Job] = Backlog(options.max_size, options.pad is not None)
         self._jobs: dict[_Job, None] = {}
         """Every request that has no answer yet."""
@@ -82,7 +90,8 @@ class Batcher:
         """What is left of batches that failed or were withdrawn. These go first."""
         self._batches: list[_Batch] = []
         """Those that the core has, in the order in which it starts them."""
-        self._joining = True
+        self._hidden = 0
+        """How many of the jobs are the trial's."""
         self._due = False
         self._calm_at = 0.0
         self._completed = self._failed = self._cancelled = 0
@@ -93,12 +102,12 @@ class Batcher:
     def queued(self) -> int:
         """Requests with rows that wait for a run."""
         waiting = [*self._again, *(batch.wanted for batch in self._unstarted())]
-        last = (rows.stop == job.rows for pieces in waiting for job, rows in pieces.items())
+        last = (r.stop == j.rows and j.counted for pieces in waiting for j, r in pieces.items())
         return len(self._backlog) + sum(last)
 
     @property
     def idle(self) -> bool:
-        return not (self._jobs or self._batches)
+        return not (self._jobs or self._batches or self._trial.busy)
 
     def add(self, request: Checked, reply: Reply[Outputs]) -> None:
         """Only queue it, so that all that arrive in one turn of the loop are seen together."""
@@ -110,6 +119,29 @@ class Batcher:
             return False
         self._queue(Checked(inputs.copy(), None, None), extent, reply)
         return True
+
+    async def run_alone(self, request: Checked) -> Outputs:
+        """For the trial. It goes ahead of the backlog, since an answer may be waiting for it."""
+        job = _Job(None, 1, 1, request=request, reply=Reply(), extent=Extent(None, 1, 1))
+        job.counted, job.queued_at = False, None
+        self._jobs[job] = None
+        self._hidden += 1
+        self._again.append({job: range(1)})
+        job.reply.on_abandon = partial(self._cancel, job)
+        self._advance_soon()
+        return await self._system.wait(job.reply)
+
+    def regroup(self, distrust: bool) -> None:
+        """Queue requests again by the trial's new status. With `distrust`, running ones too."""
+        running_alone = {batch.sole for batch in self._batches}
+        for job in self._jobs:
+            stale = not job.taken and job.key != self._key(job.extent)
+            if job.counted and (stale or (distrust and job not in running_alone)):
+                self._detach(job)
+                job.key, job.taken, job.answered = self._key(job.extent), 0, 0
+                job.parts.clear()
+                self._backlog.add(job)
+        self._advance_soon()
 
     def advance(self) -> None:
         self._due = False
@@ -136,20 +168,27 @@ class Batcher:
             failed=self._failed,
             cancelled=self._cancelled,
             queue_depth=queued,
-            running=max(len(self._jobs) - queued, 0),
+            running=max(len(self._jobs) - self._hidden - queued, 0),
             batch_sizes=dict(self._sizes),
             queue_latency=Latency() + self._waits,
+            batching=self._trial.status,
         )
 
     def _queue(self, request: Checked, extent: Extent, reply: Reply[Outputs]) -> None:
-        key, rows, length = extent
-        key = key if self._joining else None
-        job = _Job(key, rows, length, request=request, reply=reply)
+        if self._trial.open:
+            self._trial.offer(request, extent)
+        key, rows, length = self._key(extent), extent.rows, extent.length
+        job = _Job(key, rows, length, request=request, reply=reply, extent=extent)
         self._jobs[job] = None
         self._backlog.add(job)
         reply.on_abandon = partial(self._cancel, job)
         if len(self._batches) <= self._slots:
             self._advance_soon()
+
+    def _key(self, extent: Extent) -> Hashable:
+        if extent.key is None or not self._trial.joins:
+            return None
+        return extent.key if self._trial.pads else (extent.key, extent.length)
 
     def _advance_soon(self) -> None:
         if not self._due:
@@ -165,7 +204,8 @@ class Batcher:
         for batch in self._batches:
             if not batch.begun and batch not in unstarted:
                 batch.begun = True
-                self._sizes[batch.rows] += 1
+                if next(iter(batch.pieces)).counted:
+                    self._sizes[batch.rows] += 1
                 for job in batch.pieces:
                     if job.queued_at is not None:
                         self._waits.record(now - job.queued_at)
@@ -182,7 +222,8 @@ class Batcher:
                 self._submit(_Batch(pieces))
 
     def _submit(self, batch: _Batch) -> None:
-        first = next(iter(batch.pieces)).request
+        job = next(iter(batch.pieces))
+        first = job.request
         batch.submitted = now = perf_counter()
         if self._batches or self._backlog or self._again:
             self._calm_at = now + CALM_SECONDS
@@ -193,7 +234,9 @@ class Batcher:
                 parts = [(j.request.inputs, rows, j.length) for j, rows in batch.pieces.items()]
                 inputs, into = self._layout.join(parts, batch.length), None
             crowded = now < self._calm_at
-            batch.run = self._core.submit(inputs, batch, False, first.outputs, into, crowded)
+            batch.run = self._core.submit(
+                inputs, batch, False, first.outputs, into, crowded, job.counted
+            )
         except MemoryError:
             self._retry(batch, OutOfMemoryError("there is no memory left to join the inputs in"))
         except (TypeError, ValueError, IndexError) as error:
@@ -204,39 +247,57 @@ class Batcher:
     def _settle(self, batch: _Batch) -> None:
         if batch.error is not None:
             return self._retry(batch, batch.error)
-        self._backlog.observe(batch.rows * batch.length, perf_counter() - batch.submitted)
-        outputs, sole = batch.value, batch.sole
-        misfit = None
-        if next(iter(batch.pieces)).key is not None:
-            misfit = self._layout.misfit(outputs, batch.rows, batch.length)
-        if sole and batch.wanted:
-            self._answer(sole, outputs)
-        if misfit:
-            self._stop_joining(misfit)
-        elif not sole:
-            self._share_out(batch)
+        outputs, first = batch.value, next(iter(batch.pieces))
+        if first.counted:
+            self._backlog.observe(batch.rows * batch.length, perf_counter() - batch.submitted)
+        if batch.sole:
+            if batch.wanted:
+                self._answer(first, outputs)
+            return None
+        misfit = self._layout.misfit(outputs, batch.rows, batch.length)
+        if not misfit or (misfit[2] and not self._trial.pads):
+            return self._share_out(batch) if batch.wanted else None
+        self._trial.stop(*misfit)
 
     def _share_out(self, batch: _Batch) -> None:
         at = 0
+        padded = any(job.length < batch.length for job in batch.pieces)
         for job, rows in batch.pieces.items():
             own = slice(at, at := at + len(rows))
             if job not in batch.wanted or job not in self._jobs:
                 continue
-            job.parts[rows.start] = self._layout.cut(batch.value, own, job.length)
-            job.answered += len(rows)
-            if job.answered < job.rows:
+            length = job.length if padded else None
+            job.parts[rows.start] = self._layout.cut(batch.value, own, length, batch.rows)
+            if not self._trial.wants_check(job.length < batch.length):
+                self._add_rows(job, len(rows), batch.value.version)
                 continue
-            try:
-                outputs = Outputs(gather([job.parts[k] for k in sorted(job.parts)], job.request))
-            except InvalidInputError as error:
-                self._fail(job, error)
-            except MemoryError:
-                self._fail(job, OutOfMemoryError("there is no memory left to copy the outputs to"))
-            except ValueError as error:
-                return self._stop_joining(f"the parts of a request did not fit together ({error})")
-            else:
-                outputs.version = batch.value.version
-                self._answer(job, outputs)
+            self._system.spawn(self._check, job, rows, batch.length, batch.value.version)
+
+    async def _check(self, job: _Job, rows: range, length: int, version: int) -> None:
+        """These rows count as answered once they have had the same answer alone."""
+        if part := job.parts.get(rows.start):
+            inputs = self._layout.rows(job.request.inputs, slice(rows.start, rows.stop))
+            await self._trial.check(Checked(inputs, job.request.outputs, None), part, length)
+            if job.parts.get(rows.start) is part:
+                self._add_rows(job, len(rows), version)
+                self._advance_soon()
+
+    def _add_rows(self, job: _Job, count: int, version: int) -> None:
+        job.answered += count
+        if job.answered < job.rows:
+            return
+        try:
+            outputs = Outputs(gather([job.parts[k] for k in sorted(job.parts)], job.request))
+        except InvalidInputError as error:
+            self._fail(job, error)
+        except MemoryError:
+            self._fail(job, OutOfMemoryError("there is no memory left to copy the outputs to"))
+        except ValueError as error:
+            name = next(iter(job.parts[0]))
+            self._trial.stop(name, f"or another came in parts that do not fit ({error})", False)
+        else:
+            outputs.version = version
+            self._answer(job, outputs)
 
     def _retry(self, batch: _Batch, error: BaseException) -> None:
         """Halve a batch that failed, until the guilty request fails alone."""
@@ -247,36 +308,26 @@ class Batcher:
         elif wanted:
             self._fail(wanted[0][0], error)
 
-    def _stop_joining(self, reason: str) -> None:
-        """The graph does not keep to its signature, so only a run of its own can be trusted."""
-        log.warning("a model's requests are no longer batched, because %s", reason)
-        self._joining = False
-        running_alone = {batch.sole for batch in self._batches}
-        for job in self._jobs:
-            if job not in running_alone:
-                self._detach(job)
-                job.key, job.taken = None, 0
-                self._backlog.add(job)
-
     def _answer(self, job: _Job, outputs: Outputs) -> None:
-        self._completed += 1
+        self._completed += job.counted
         self._forget(job)
         job.reply.resolve(outputs)
 
     def _fail(self, job: _Job, error: BaseException) -> None:
-        self._failed += 1
+        self._failed += job.counted
         self._forget(job)
         self._detach(job)
         job.reply.reject(error)
 
     def _cancel(self, job: _Job) -> None:
-        self._cancelled += 1
+        self._cancelled += job.counted
         self._forget(job)
         self._detach(job)
         self._advance_soon()
 
     def _forget(self, job: _Job) -> None:
         del self._jobs[job]
+        self._hidden -= not job.counted
         job.reply.on_abandon = None
         job.parts.clear()
 

@@ -76,6 +76,14 @@ class MemoryRefused(ModelEvent, frozen=True):
     reason: str
 
 
+class BatchingStopped(ModelEvent, frozen=True):
+    """This version's requests are not joined from now on, or only those of equal length are."""
+
+    output: str
+    cause: str
+    padding_only: bool
+
+
 class WorkerStarted(ModelEvent, frozen=True):
     """An isolated model's process is ready, at its load or after a restart."""
 
@@ -162,8 +170,12 @@ class EventBus:
         self._readers: set[EventReader] = set()
 
     def emit(self, event: Event) -> None:
-        trouble = isinstance(event, StreamFailed | ModelQuarantined | WorkerDied)
-        _log.log(logging.WARNING if trouble else logging.DEBUG, "%r", event)
+        if isinstance(event, BatchingStopped):
+            what = "padded" if event.padding_only else "joined"
+            _log.warning("requests to model %r are not %s: %s", event.model, what, event.cause)
+        else:
+            trouble = isinstance(event, StreamFailed | ModelQuarantined | WorkerDied)
+            _log.log(logging.WARNING if trouble else logging.DEBUG, "%r", event)
         for reader in self._readers:
             reader._add(event)
 

@@ -23,6 +23,7 @@ from opstage.actors.kernel_set import KernelSet
 from opstage.actors.loader import AcquireLibrary, Lease, Loader, ReleaseLease
 from opstage.actors.messages import Drain, GetMemoryStats, GetStats, ModelSpec, Run
 from opstage.actors.system import System
+from opstage.actors.trial import Trial
 from opstage.device.requests import Checked, check_request
 from opstage.device.stats import MemoryStats, ModelStats
 from opstage.errors import ClosedError, InvalidInputError, OverloadedError
@@ -59,7 +60,8 @@ class Executor(Served):
         self._engine = device.new_engine(spec)
         self._core = self._engine.core
         self._batcher: Batcher | None = None
-        self._waiting: OrderedDict[Reply[Outputs], Run] = OrderedDict()
+        self._trial: Trial | None = None
+        self._waiting: OrderedDict[Reply[Outputs], Checked] = OrderedDict()
         """Callers for whom the queue has no room yet, oldest first."""
         self._draining: list[Reply[None]] = []
         self._direct = False
@@ -86,13 +88,22 @@ class Executor(Served):
             bundles=tuple(lease.bundle for lease in leases),
             states={},
         )
+        if verdict := self.assembly.verdict:
+            if engine.gpu:  # Its kernels change with the batch's size, and may round to TF32.
+                verdict = msgspec.structs.replace(verdict, coarse=True)
+            self._trial = Trial(
+                self.system, self.spec, self.signature, verdict, self._run_alone, self._regroup
+            )
         self.restart()
+        if self._trial:
+            await self._trial.try_examples()
 
     def restart(self) -> None:
         self._waiting.clear()
-        if self.spec.batching:
+        if self._trial and (options := self.spec.batching):
+            slots = self._device.core.slots
             self._batcher = Batcher(
-                self._core, self.signature, self.spec.batching, self._device.threads, self._watch
+                self.system, self._core, self._trial, options, slots, self._watch
             )
         self._direct = self._batcher is None
 
@@ -178,8 +189,7 @@ class Executor(Served):
                 f"{self.label} has {self.spec.max_queue} requests queued, which is its max_queue; "
                 "try again later"
             )
-        # Its inputs are converted again on admission, so that no copies pile up.
-        self._waiting[reply] = msgspec.structs.replace(message, outputs=checked.outputs)
+        self._waiting[reply] = checked
         reply.on_abandon = partial(self._withdraw, reply)
         if len(self._waiting) == 1:
             self._direct = False
@@ -197,8 +207,8 @@ class Executor(Served):
         while self._waiting and self._has_room():
             reply = next(iter(self._waiting))
             try:
-                self._admit(self._check(self._waiting.pop(reply)), reply, False)
-            except (InvalidInputError, TypeError) as error:  # The caller changed its inputs.
+                self._admit(self._waiting.pop(reply), reply, False)
+            except (InvalidInputError, TypeError) as error:  # The caller changed an array.
                 reply.reject(error)
         if self._waiting or (self._batcher and not self._batcher.idle):
             return
@@ -253,6 +263,14 @@ class Executor(Served):
         except InvalidInputError:
             self._rejected += 1
             raise
+
+    async def _run_alone(self, request: Checked) -> Outputs:
+        assert self._batcher
+        return await self._batcher.run_alone(request)
+
+    def _regroup(self, distrust: bool) -> None:
+        if self._batcher:
+            self._batcher.regroup(distrust)
 
     def _has_room(self) -> bool:
         return (self._batcher or self._core).queued < self.spec.max_queue

@@ -20,10 +20,9 @@ import anyio
 import opstage
 from bench import harness
 from bench.memory import MB, rss
-from bench.stress_models import SOURCE, graph, rows
+from bench.stress_models import BATCHING, SOURCE, graph, rows
 
 CALLERS_A_MODEL = 10
-BATCHING = opstage.Batching(max_size=8)
 
 
 class Cost(NamedTuple):

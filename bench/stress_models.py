@@ -13,6 +13,7 @@ import onnx.parser
 import opstage
 
 SOURCE = Path(__file__).with_name("stress_op.cpp")
+BATCHING = opstage.Batching(max_size=8, row_wise=["demo::Sign"])
 BUILDS = 1, 2
 PYTHON = 3
 PACKED = 100
@@ -103,7 +104,7 @@ class Pantry:
             "ops": ops,
             "trust": True,
             "isolate": isolate,
-            "batching": opstage.Batching(max_size=8) if form == "batched" else None,
+            "batching": BATCHING if form == "batched" else None,
             "static_shapes": {"x": (1, 4)} if form == "static" else None,
             "max_queue": random.choices((2, 16, 1024), weights=(1, 1, 6))[0],
             "warmup": random.choice((None, {"x": rows(0, 1, Mode.BACKGROUND)})),

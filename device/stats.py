@@ -3,7 +3,7 @@
 import bisect
 import operator
 from collections import Counter
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -75,6 +75,19 @@ class Latency(msgspec.Struct):
         return f"Latency(count={self.count}, mean={self.mean:.3g}, p99={self.quantile(0.99):.3g})"
 
 
+class BatchingStatus(msgspec.Struct, frozen=True):
+    """Whether a model's requests are joined and padded, and why not."""
+
+    model: str
+    state: Literal["proved", "trial", "passed", "single"]
+    """Requests are joined if it is "proved" or "passed"."""
+    padding: Literal["off", "trial", "passed", "stopped"]
+    """They are padded if it is "passed"."""
+    output: str = ""
+    """The output that is in doubt, or that changed."""
+    cause: str = ""
+
+
 class ModelStats(msgspec.Struct, frozen=True):
     """A model's requests since it was loaded."""
 
@@ -92,12 +105,15 @@ class ModelStats(msgspec.Struct, frozen=True):
     """Of each request."""
     run_latency: Latency = msgspec.field(default_factory=Latency)
     """Of each run."""
+    batching: BatchingStatus | None = None
+    """Of the version that serves. None without batching."""
 
     def __add__(self, other: Self) -> Self:
         ours, theirs = (
             msgspec.structs.asdict(stats) | {"batch_sizes": Counter(stats.batch_sizes)}
             for stats in (self, other)
         )
+        del ours["batching"]
         total: dict[str, Any] = {name: value + theirs[name] for name, value in ours.items()}
         total["batch_sizes"] = dict(total["batch_sizes"])
-        return type(self)(**total)
+        return type(self)(**total, batching=other.batching or self.batching)

@@ -12,6 +12,18 @@ def anyio_backend(request):
     return "asyncio", {"use_uvloop": request.param == "uvloop"}
 
 
+@pytest.fixture
+def past_trial(monkeypatch):
+    """Batching begins as if its trial had passed and checks no answer, so ops see only requests."""
+    from opstage.actors.trial import Trial
+
+    async def passed(trial):
+        trial._pass(True)
+
+    monkeypatch.setattr(Trial, "try_examples", passed)
+    monkeypatch.setattr(Trial, "wants_check", lambda *_: False)
+
+
 @pytest.fixture(autouse=True)
 def _gpu(request):
     """Skip a test that needs a GPU if there is none, and fail one that misuses a simulated one."""

@@ -4,7 +4,7 @@ import itertools
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,7 +24,6 @@ from opstage.actors.isolation.workers import Workers
 from opstage.actors.kernel import Message, Reply
 from opstage.actors.messages import ModelSpec, Run
 from opstage.actors.system import System
-from opstage.device.arrays import Array
 from opstage.device.requests import Checked
 from opstage.device.stats import ModelStats
 from opstage.errors import LoadError, RunError
@@ -46,7 +45,8 @@ class Call:
     done: "Callable[[Call, Any, Exception | None], object]"
     """Told of its answer or its error, unless it is cancelled or the worker dies first."""
     number: int = 0
-    into: dict[str, tuple[Array, bool]] = field(default_factory=dict)
+    request: Checked | None = None
+    """A run's inputs as they were when it was called."""
     delivered: bool = True
     """False if it is certain that the worker never saw it."""
 
@@ -109,11 +109,11 @@ class Connection:
             self._over = True
             self.process.kill()
 
-    def infer(self, call: Call, request: Checked, wait: bool) -> None:
-        blocks, shapes = Blocks(), None
+    def infer(self, call: Call, wait: bool) -> None:
+        request, blocks, shapes = call.request, Blocks(), None
+        assert request
         inputs = {name: pack(value, blocks) for name, value in request.inputs.items()}
         if request.into:
-            call.into = request.into
             shapes = {name: array.shape for name, (array, _) in request.into.items()}
         call.number = next(self._numbers)
         self._send(call, protocol.Infer(call.number, inputs, request.outputs, shapes, wait), blocks)
@@ -237,7 +237,7 @@ class Connection:
                 outputs[name] = unpack(value, segment)
         except (OSError, MemoryError) as error:
             return None, self._cannot("take the outputs from", error)
-        for name, (target, _) in call.into.items():
+        for name, (target, _) in ((call.request and call.request.into) or {}).items():
             np.copyto(target, outputs[name], "no")
             outputs[name] = target
         return outputs, None

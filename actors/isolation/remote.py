@@ -109,12 +109,12 @@ class RemoteExecutor(Served):
     @handles(Run)
     def _run(self, message: Run, reply: Reply[Outputs]) -> None:
         checked = self._check(message)
-        call = Call(message, reply, self._done)
+        call = Call(message, reply, self._done, request=checked)
         if self._ready and not self._held and self._in_flight < self._window:
-            self._ready.infer(call, checked, message.wait)
+            self._ready.infer(call, message.wait)
             self._in_flight += 1
         elif message.wait or (not self._ready and len(self._held) < self.spec.max_queue):
-            self._held[call] = None  # Converted again when it is sent, so that no copy piles up.
+            self._held[call] = None
         else:
             self._counts["rejected"] += 1
             raise OverloadedError(
@@ -173,11 +173,11 @@ class RemoteExecutor(Served):
             del self._held[call]
             try:
                 if isinstance(call.message, Run):
-                    self._ready.infer(call, self._check(call.message), True)
+                    self._ready.infer(call, True)
                     self._in_flight += 1
                 else:
                     self._ready.ask(call)
-            except Exception as error:  # The caller has changed its inputs.
+            except Exception as error:  # The caller has changed an array.
                 call.reply.reject(error)
         if self.refusal and self._connection and not self._held:
             self._connection.stop(self.refusal)

@@ -199,8 +199,10 @@ void Device::run(Job& job, Lock& lock) {
   // Capped, so that one preempted run does not make a quick model look slow.
   const int64_t sample = std::min(duration, 4 * std::max(tenant.typical_ns, kQuickNs));
   tenant.typical_ns += (sample - tenant.typical_ns) / 8;
-  tenant.stats.waits.record(start - job.queued_at);
-  tenant.stats.runs.record(duration);
+  if (job.counted) {
+    tenant.stats.waits.record(start - job.queued_at);
+    tenant.stats.runs.record(duration);
+  }
   finish(job, lock);
 }
 

@@ -52,6 +52,7 @@ struct Job {
   std::optional<Error> refusal;  // Why our allocator refused ONNX Runtime.
   std::atomic<bool> cancelled{false};
   bool crowded = false;  // More work is on its way, so it must not take every thread.
+  bool counted = true;   // False for a run that no caller asked for.
   std::vector<std::shared_ptr<Block>> uploads;  // What the GPU may read until the run has ended.
 
   // The device's, under its lock.

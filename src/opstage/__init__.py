@@ -7,7 +7,7 @@ import typing
 from opstage import _core, events
 from opstage.actors.loader import LibraryInfo
 from opstage.blocking import BlockingSession
-from opstage.device.stats import Latency, MemoryStats, ModelStats
+from opstage.device.stats import BatchingStatus, Latency, MemoryStats, ModelStats
 from opstage.errors import (
     ClosedError,
     InvalidInputError,
@@ -36,6 +36,7 @@ if typing.TYPE_CHECKING:
 
 __all__ = [
     "Batching",
+    "BatchingStatus",
     "BlockingSession",
     "ClosedError",
     "Context",

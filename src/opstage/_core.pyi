@@ -283,6 +283,7 @@ class Executor:
         outputs: Sequence[str] | None = None,
         into: Mapping[str, tuple[_Array | GpuTensor, bool]] | None = None,
         crowded: bool = False,
+        counted: bool = True,
     ) -> Request:
         """Queue a run of converted inputs. The flag in `into` lets the graph write there itself.
 

@@ -2,6 +2,7 @@
 
 from opstage.actors.events import (
     ActorFailed,
+    BatchingStopped,
     Event,
     EventReader,
     EventsDropped,
@@ -27,6 +28,7 @@ from opstage.actors.events import (
 
 __all__ = [
     "ActorFailed",
+    "BatchingStopped",
     "Event",
     "EventReader",
     "EventsDropped",

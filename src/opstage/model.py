@@ -173,11 +173,11 @@ class Model(PinnedModel):
     async def stats(self) -> ModelStats:
         """Counts, queue depth, batch sizes and latencies, over all versions."""
         total, older = self._past, self._versions[:-1]
-        total += await self._executor.ask(GetStats())
+        total += (current := await self._executor.ask(GetStats()))
         for version in older:
             with suppress(OpstageError):
                 total += version.final or await version.executor.ask(GetStats())
-        return total
+        return msgspec.structs.replace(total, batching=current.batching)
 
     def _check_open(self) -> None:
         if self._unloaded:

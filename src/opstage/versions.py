@@ -10,7 +10,7 @@ from opstage.actors.device import Device
 from opstage.actors.executor import Executor, Served
 from opstage.actors.isolation.remote import RemoteExecutor
 from opstage.actors.loader import Loader
-from opstage.actors.messages import ModelSpec, Run
+from opstage.actors.messages import Drain, ModelSpec, Run
 from opstage.actors.system import System
 from opstage.device.stats import ModelStats
 from opstage.errors import InvalidInputError, LoadError, LoadTimeoutError, RunError
@@ -104,6 +104,8 @@ async def _warm_up(executor: Served, options: LoadOptions) -> None:
             await executor.ask(Run(inputs))
         except (InvalidInputError, RunError) as error:
             raise LoadError(f"warm-up {index} of {executor.label} failed: {error}") from error
+    if options.warmups and options.batching:
+        await executor.ask(Drain())  # They may have begun the trial of its batching.
 
 
 def _check_compatible(old: Signature, new: Signature) -> None:

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opstage.device.grouping import CROWD, TOKEN_BUDGET, Backlog, Entry
+from opstage.device.batching.grouping import CROWD, TOKEN_BUDGET, Backlog, Entry
 
 
 def backlog_of(lengths, max_size=32, padded=True, kind=Entry):

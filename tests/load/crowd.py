@@ -34,7 +34,7 @@ class Spy:
         self._permits = threading.Semaphore(0)
         spy, lock = self, threading.Lock()
 
-        @opstage.op("demo", "Spy", "float32 -> float32", thread_safe=thread_safe)
+        @opstage.op("demo", "Spy", "float32 -> float32", thread_safe=thread_safe, row_wise=True)
         class Op:
             def execute(self, ctx):
                 x = ctx.input(0)
@@ -71,6 +71,9 @@ class Spy:
 
     def permit(self):
         self._permits.release()
+
+    def hold(self):
+        self._held = True
 
     def release(self):
         self._held = False

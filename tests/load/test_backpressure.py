@@ -1,7 +1,11 @@
+import anyio
 import pytest
 
 import opstage
 from tests.load.crowd import ROWS, Spy, batching, open_crowd, queued, row, together, value_of
+from tests.support import model_of
+
+pytestmark = pytest.mark.usefixtures("past_trial")
 
 every_way = pytest.mark.parametrize(
     "batched", [None, batching(1), batching(32)], ids=["plain", "batches of 1", "batches of 32"]
@@ -70,3 +74,24 @@ async def test_unloading_finishes_what_was_admitted_and_refuses_the_rest(batched
         assert not unloading.ended.is_set()
     assert (value_of(running.outcome), value_of(admitted.outcome)) == (0, 1)
     assert unloading.outcome is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"batching": batching()}, {"isolate": True}],
+    ids=["plain", "batched", "isolated"],
+)
+async def test_a_request_keeps_its_inputs_though_it_waits_and_the_caller_refills_the_dict(options):
+    negate = model_of("g (float[n, 1] x) => (float[n, 1] y) { y = Neg(x) }")
+    inputs, answers = {}, {}
+
+    async def ask(n):
+        inputs.update(row(n))
+        answers[n] = value_of(await model.run(inputs))
+
+    async with opstage.open_runtime(threads=1) as runtime:
+        model = await runtime.load(negate, max_queue=1, **options)
+        async with anyio.create_task_group() as group:
+            for n in range(200):
+                group.start_soon(ask, n)
+    assert answers == {n: -n for n in range(200)}

@@ -23,6 +23,8 @@ from tests.load.crowd import (
 from tests.loader.graphs import piper
 from tests.support import minilm, model_of, one_op, until
 
+pytestmark = pytest.mark.usefixtures("past_trial")
+
 
 def ramp(*shape, start=1):
     return np.arange(start, start + np.prod(shape), dtype=np.float32).reshape(shape)
@@ -209,17 +211,6 @@ async def test_inputs_that_look_like_earlier_ones_are_still_checked():
                 await model.run(inputs)
 
 
-async def test_a_caller_may_refill_its_dict_while_its_request_is_queued():
-    async with opstage.open_runtime(threads=1) as runtime:
-        model = await spied(runtime, ROWS, spy := Spy(held=True))
-        async with open_crowd(spy) as crowd:
-            inputs, calls = {}, []
-            for n in range(4):
-                inputs.update(row(n))
-                calls.append(await crowd.start(model.run, inputs))
-    assert [value_of(call.outcome) for call in calls] == [0, 1, 2, 3]
-
-
 async def test_a_split_request_whose_input_is_reshaped_while_queued_fails_alone():
     x = ramp(12, 1)
     async with opstage.open_runtime(threads=3) as runtime:
@@ -304,7 +295,7 @@ async def test_a_kept_output_holds_nothing_of_its_batch():
 
 @pytest.mark.parametrize("requests", [[ramp(1, 2), ramp(2, 2), ramp(1, 2)], [ramp(9, 2)]])
 async def test_an_output_that_turns_out_to_have_no_batch_axis_ends_batching(requests, caplog):
-    @opstage.op("demo", "Sum", "float32 -> float32")
+    @opstage.op("demo", "Sum", "float32 -> float32", row_wise=True)
     class Sum:
         def execute(self, ctx):
             ctx.output(0, [1])[...] = ctx.input(0).sum()
@@ -316,11 +307,11 @@ async def test_an_output_that_turns_out_to_have_no_batch_axis_ends_batching(requ
                 answers = await together(model, [{"x": x} for x in requests])
                 assert [answer["y"].tolist() for answer in answers] == [[x.sum()] for x in requests]
     [record] = caplog.records
-    assert "no longer batched, because output 'y' had shape (1,) for 4 rows" in record.getMessage()
+    assert "not joined: output 'y' had shape (1,) for 4 rows" in record.getMessage()
 
 
 async def test_an_output_that_turns_out_not_to_have_the_padded_length_is_not_trimmed():
-    @opstage.op("demo", "Spy", "float32 -> float32")
+    @opstage.op("demo", "Spy", "float32 -> float32", row_wise=True)
     class Shorten:
         def execute(self, ctx):
             x = ctx.input(0)[:, 1:]

@@ -9,6 +9,8 @@ import opstage
 from tests.load.crowd import POISON, ROWS, Spy, batching, open_crowd, queued, row
 from tests.support import NEG, X, model_of
 
+pytestmark = pytest.mark.usefixtures("past_trial")
+
 
 def described():
     proto = onnx.load_from_string(

@@ -10,6 +10,8 @@ import opstage
 from tests.load.crowd import ROWS, Spy, batching, open_crowd, queued, row, value_of
 from tests.support import model_of, until
 
+pytestmark = pytest.mark.usefixtures("past_trial")
+
 both_ways = pytest.mark.parametrize("batched", [None, batching(2)], ids=["plain", "batched"])
 
 

@@ -11,6 +11,8 @@ from opstage.actors.batcher import CALM_SECONDS
 from tests.load.crowd import ROWS, Spy, batching, open_crowd, queued, row, together, value_of
 from tests.support import NEG, X, build, model_of, one_op
 
+pytestmark = pytest.mark.usefixtures("past_trial")
+
 NEGATE = model_of("g (float[n, 1] x) => (float[n, 1] y) { y = Neg(x) }")
 both_ways = pytest.mark.parametrize("batched", [None, batching(2)], ids=["plain", "batched"])
 

@@ -9,6 +9,8 @@ from opstage.actors.kernel import MAX_RESTARTS, Message
 from tests.load.crowd import ROWS, Spy, batching, open_crowd, row, value_of
 from tests.support import one_op, scale_library
 
+pytestmark = pytest.mark.usefixtures("past_trial")
+
 
 class Bug(Message[None], frozen=True):
     """No actor handles it."""
@@ -41,7 +43,7 @@ async def test_a_bug_in_forming_a_batch_is_supervised_too(monkeypatch):
     async with opstage.open_runtime() as runtime:
         model = await runtime.load(ROWS, ops=[Spy().op], batching=batching())
         with monkeypatch.context() as patch, pytest.raises(opstage.ClosedError, match="Division"):
-            patch.setattr("opstage.device.grouping.Backlog.take", lambda *_: 1 / 0)
+            patch.setattr("opstage.device.batching.grouping.Backlog.take", lambda *_: 1 / 0)
             await model.run(row(1))
         assert value_of(await model.run(row(2))) == 2
 

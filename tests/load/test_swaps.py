@@ -11,6 +11,8 @@ from opstage import events
 from tests.load.crowd import POISON, ROWS, Spy, batching, open_crowd, row, together, value_of
 from tests.support import X, model_of, one_op, scale_library, until
 
+pytestmark = pytest.mark.usefixtures("past_trial")
+
 both_ways = pytest.mark.parametrize("batched", [None, batching(8)], ids=["plain", "batched"])
 
 

@@ -125,10 +125,12 @@ nb::object try_submit(nb::pointer_and_handle<Front> front, nb::handle inputs, nb
 }
 
 nb::object submit(nb::pointer_and_handle<Front> front, nb::dict inputs, nb::handle receiver,
-                  bool will_poll, nb::handle outputs, std::optional<nb::dict> into, bool crowded) {
+                  bool will_poll, nb::handle outputs, std::optional<nb::dict> into, bool crowded,
+                  bool counted) {
   nb::object object = new_request();
   Request& request = *nb::inst_ptr<Request>(object);
   request.crowded = crowded;
+  request.counted = counted;
   for (auto [name, value] : inputs) {
     request.inputs.push_back(
         {nb::cast<size_t>(front.p->input_indices[name]), to_value(value, request.borrowed)});
@@ -241,7 +243,8 @@ void bind_executors(nb::module_& module) {
       .def("start", start)
       .def("try_submit", try_submit, "inputs"_a.none(), "receiver"_a, "will_poll"_a, "max_queue"_a)
       .def("submit", submit, "inputs"_a, "receiver"_a, "will_poll"_a = false,
-           "outputs"_a.none() = nb::none(), "into"_a.none() = nb::none(), "crowded"_a = false)
+           "outputs"_a.none() = nb::none(), "into"_a.none() = nb::none(), "crowded"_a = false,
+           "counted"_a = true)
       .def_prop_ro("queued",
                    [](Front& f) { return f.executor->device->queued(f.executor->tenant); })
       .def_ro("outstanding", &Front::outstanding)

@@ -29,12 +29,21 @@ class Layout:
 
     def __init__(self, signature: Signature, options: Batching) -> None:
         self._pad = options.pad
-        self._shared = frozenset(options.shared)
+        self.shared = frozenset(options.shared)
         self._input_axes = {info.name: self._padded_axes(info) for info in signature.inputs}
         self._output_axes = {info.name: self._padded_axes(info) for info in signature.outputs}
-        self._fillers = self._check_fillers(signature, options.pad_values or {})
+        self.fillers = self._check_fillers(signature, options.pad_values or {})
+        self.may_have_mask = len(self.fillers) > 1
+        """Whether one padded input may be there to say which places of another are padding."""
         self._forms: dict[Hashable, Extent] = {}
         """By the names, types and shapes of inputs that have passed the checks."""
+
+    def padded_axes(self, name: str) -> tuple[int, ...]:
+        return self._input_axes[name]
+
+    def rows(self, inputs: Mapping[str, Any], rows: slice) -> dict[str, Any]:
+        """Views of some rows of a request."""
+        return {k: v if k in self.shared else v[rows] for k, v in inputs.items()}
 
     def recognise(self, inputs: object) -> Extent | None:
         """The extent of inputs that need no check, being just like some that were measured."""
@@ -44,7 +53,7 @@ class Layout:
         key: list[Hashable] = [request.outputs]
         counts, length = set(), 1
         for name, value in request.inputs.items():
-            if name in self._shared:
+            if name in self.shared:
                 key += name, _contents(value)
                 continue
             shape = [*value.shape] or [0]
@@ -55,7 +64,7 @@ class Layout:
             key += shape
         rows = max(counts, default=0)
         extent = Extent(tuple(key) if len(counts) == 1 and rows and length else None, rows, length)
-        if not self._shared and request.outputs is None and (form := _form(request.inputs)):
+        if not self.shared and request.outputs is None and (form := _form(request.inputs)):
             if len(self._forms) == _MAX_FORMS:
                 self._forms.clear()
             self._forms[form] = extent
@@ -72,7 +81,7 @@ class Layout:
         places: dict[tuple[int, ...], list[tuple[slice, ...]]] = {}
         joined = {}
         for name, first in parts[0][0].items():
-            if name in self._shared:
+            if name in self.shared:
                 joined[name] = copy.deepcopy(first)
                 continue
             shape, axes = [total, *first.shape[1:]], self._input_axes[name]
@@ -80,7 +89,7 @@ class Layout:
                 shape[axis] = length
             joined[name] = batch = np.empty(shape, first.dtype)
             if axes:
-                batch[...] = self._fillers[name]
+                batch[...] = self.fillers[name]
             if axes not in places:
                 at = 0
                 places[axes] = [
@@ -91,20 +100,31 @@ class Layout:
                 batch[place] = part if len(part) == len(rows) else part[rows.start : rows.stop]
         return joined
 
-    def misfit(self, outputs: Mapping[str, Any], rows: int, length: int) -> str | None:
-        """Why these outputs cannot be those of this many rows, each of this length."""
+    def misfit(
+        self, outputs: Mapping[str, Any], rows: int, length: int
+    ) -> tuple[str, str, bool] | None:
+        """An output that cannot be of this many rows of this length, what is wrong with it, and
+        whether that only rules out padding. One with no elements has nothing to share out."""
+        found = None
         for name, array in outputs.items():
             shape = getattr(array, "shape", ())
+            if 0 in shape:
+                continue
             if shape[:1] != (rows,):
-                return f"output {name!r} had shape {shape} for {rows} rows"
+                return name, f"had shape {shape} for {rows} rows", False
             if any(shape[axis : axis + 1] != (length,) for axis in self._output_axes[name]):
-                return f"output {name!r} had shape {shape} when {self._pad!r} was {length}"
-        return None
+                found = found or (name, f"had shape {shape} for a length of {length}", True)
+        return found
 
-    def cut(self, outputs: Mapping[str, Array], rows: slice, length: int) -> dict[str, Array]:
-        """Views of some rows, without their padding."""
+    def cut(
+        self, outputs: Mapping[str, Array], rows: slice, length: int | None, total: int
+    ) -> dict[str, Array]:
+        """Views of some of the `total` rows, without their padding."""
         axes = self._output_axes
-        return {name: array[_place(rows, axes[name], length)] for name, array in outputs.items()}
+        return {
+            name: array[_place(rows if len(array) == total else _ALL, axes[name], length)]
+            for name, array in outputs.items()
+        }
 
     def _padded_axes(self, info: ValueInfo) -> tuple[int, ...]:
         return tuple(i for i, dim in enumerate(info.shape or ()) if self._pad and dim == self._pad)
@@ -150,7 +170,7 @@ def gather(parts: Sequence[Mapping[str, Array]], request: Checked) -> dict[str, 
     }
 
 
-def _place(rows: slice, padded: tuple[int, ...], length: int) -> tuple[slice, ...]:
+def _place(rows: slice, padded: tuple[int, ...], length: int | None) -> tuple[slice, ...]:
     """The index of one request in a batch."""
     if padded == (1,):
         return rows, slice(length)

@@ -1,0 +1,1 @@
+"""How requests are joined, and what tells whether that changed an answer."""

@@ -1,0 +1,50 @@
+"""Whether two answers to one request are the same, rounding aside."""
+
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+
+from opstage.device.arrays import Array
+
+EXACT, COARSE, INEXACT = 1e-4, 2e-2, 0.5
+"""The share of an output's magnitude by which it may move: in float32; in a graph that computes in
+fewer bits; and in one that `allow_inexact` let in."""
+_SENTINEL = 1e4
+"""Values this large mark masked places, and say nothing of an output's magnitude."""
+
+
+def difference(
+    alone: Mapping[str, Array], joined: Mapping[str, Array], tolerance: float
+) -> tuple[str, str] | None:
+    """An output that differs, and how: a clause to follow its name."""
+    for name, right in alone.items():
+        if how := _differs(right, joined[name], tolerance):
+            return name, how
+    return None
+
+
+def _differs(right: Array, got: Array, tolerance: float) -> str:
+    if right.shape != got.shape:
+        return f"had shape {got.shape} in place of {right.shape}"
+    unequal = right != got
+    if not unequal.any():
+        return ""
+    if right.dtype.kind in "bO" or "int" in right.dtype.name:
+        return "" if tolerance == INEXACT else f"had {unequal.sum()} different elements"
+    if right.dtype.itemsize < 4:
+        tolerance = max(tolerance, 4 * float(ml_dtypes.finfo(right.dtype).eps))  # type: ignore[no-untyped-call]
+    wide = np.result_type(np.float64, right.dtype) if right.dtype.kind == "c" else np.float64
+    one, other = right[unequal].astype(wide), got[unequal].astype(wide)
+    finite = np.isfinite(one) & np.isfinite(other)
+    if not (finite | (np.isnan(one) & np.isnan(other))).all():
+        return "had an infinity or a NaN in another place"
+    one, other = one[finite], other[finite]
+    # Rounding is in proportion to the terms of a sum, so a result near zero is judged by the rest.
+    sizes = np.abs(right.astype(wide))
+    usual = sizes.max(initial=0, where=sizes < _SENTINEL)
+    if right.size < 16:
+        usual = max(usual, 0.1 * min(1, 1e3 * usual))
+    error = np.abs(one - other).max(initial=0)
+    allowed = tolerance * max(usual, np.abs(one).max(initial=0))
+    return f"moved by {error:.2g}" if error > allowed else ""
