@@ -32,8 +32,8 @@ export ORT_DISABLE_TELEMETRY ?= 1
 # The tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo test test-slow test-oldest lint format bench bench-quick stress gpu \
-	sanitize mutate check-abi check-release clean
+.PHONY: help setup demo test test-slow test-oldest lint format bench bench-quick stress survey \
+	gpu sanitize mutate check-abi check-release clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -75,11 +75,16 @@ format: $(VENV)/lint.ready ## Format all sources
 bench: $(VENV)/bench.ready ## A benchmark against its peers; ARGS=--help lists them
 	$(BIN)/python -m bench $(ARGS)
 
-bench-quick: $(VENV)/bench.ready ## A smoke run of every benchmark that needs no GPU
+bench-quick: $(VENV)/bench.ready ## A smoke run of every benchmark that needs no GPU or PyTorch
 	$(BIN)/python -m bench all --quick
 
 stress: $(VENV)/test.ready ## Mixed concurrent operations, checked for wrong answers and leaks
 	$(BIN)/python -m bench stress $(ARGS)
+
+# It has an environment of its own, since transformers needs an older tokenizers than the demo does.
+survey: ## Batch PyTorch exports and public models, and check every answer; installs PyTorch
+	$(MAKE) VENV=$(VENV)-survey $(VENV)-survey/survey.ready
+	$(VENV)-survey/bin/python -m bench survey $(ARGS)
 
 gpu: ## The GPU tests and benchmark, on onnxruntime-gpu; skipped with no NVIDIA GPU
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)

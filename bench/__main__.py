@@ -1,6 +1,6 @@
 """`python -m bench [NAME] [OPTIONS]` runs `bench/NAME.py`; with no name, `dispatch`.
 
-`all` runs each one that needs no GPU, in a process of its own.
+`all` runs each one that needs neither a GPU nor PyTorch, in a process of its own.
 """
 
 import importlib
@@ -12,13 +12,14 @@ from pathlib import Path
 
 def names():
     paths = sorted(Path(__file__).parent.glob("[!_]*.py"))
-    return [path.stem for path in paths if re.search(r"^def main\(", path.read_text(), re.M)]
+    files = [path.stem for path in paths if re.search(r"^def main\(", path.read_text(), re.M)]
+    return [*files, "survey"]
 
 
 def run_all(options):
     failed = []
     for name in names():
-        if name != "cuda":
+        if name not in ("cuda", "survey"):
             print(f"\n# {name}", flush=True)
             if subprocess.call([sys.executable, "-m", "bench", name, *options]):
                 failed.append(name)
