@@ -1,10 +1,11 @@
 // Compiles only if ort_api.hpp agrees with ONNX Runtime's own header: every slot's index, every
-// field's offset, and how each of their arguments and results is passed.
+// field's offset, how each of their arguments and results is passed, and each element type.
 #include <onnxruntime_c_api.h>
 
 #include <type_traits>
 
 #include "../native/src/ort_api.hpp"
+#include "../native/src/ort_elements.hpp"
 
 namespace ours = opstage::ort;
 
@@ -90,3 +91,36 @@ static_assert(ours::kApiVersion == ORT_API_VERSION);
 static_assert(ours::kTensor == ONNX_TYPE_TENSOR && ours::kSequence == ONNX_TYPE_SEQUENCE);
 static_assert(ours::kMap == ONNX_TYPE_MAP && ours::kOptional == ONNX_TYPE_OPTIONAL);
 static_assert(ours::kFail == ORT_FAIL && ours::kFatal == ORT_LOGGING_LEVEL_FATAL);
+
+// Each element type's name, and its number in ONNX's TensorProto.
+#define ELEMENT(name, onnx)                                                       \
+  static_assert(ours::to_api(onnx) == ONNX_TENSOR_ELEMENT_DATA_TYPE_##name &&     \
+                    ours::from_api(ONNX_TENSOR_ELEMENT_DATA_TYPE_##name) == onnx, \
+                #name "'s number")
+ELEMENT(FLOAT, 1);
+ELEMENT(UINT8, 2);
+ELEMENT(INT8, 3);
+ELEMENT(UINT16, 4);
+ELEMENT(INT16, 5);
+ELEMENT(INT32, 6);
+ELEMENT(INT64, 7);
+ELEMENT(STRING, 8);
+ELEMENT(BOOL, 9);
+ELEMENT(FLOAT16, 10);
+ELEMENT(DOUBLE, 11);
+ELEMENT(UINT32, 12);
+ELEMENT(UINT64, 13);
+ELEMENT(COMPLEX64, 14);
+ELEMENT(COMPLEX128, 15);
+ELEMENT(BFLOAT16, 16);
+ELEMENT(FLOAT8E4M3FN, 17);
+ELEMENT(FLOAT8E4M3FNUZ, 18);
+ELEMENT(FLOAT8E5M2, 19);
+ELEMENT(FLOAT8E5M2FNUZ, 20);
+ELEMENT(UINT4, 21);
+ELEMENT(INT4, 22);
+ELEMENT(FLOAT4E2M1, 23);
+ELEMENT(UINT2, 25);
+ELEMENT(INT2, 26);
+// Later headers add FLOAT8E8M0 at the end of this one's list.
+static_assert(ours::kFloat8E8m0.api == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT2 + 1);

@@ -17,7 +17,10 @@ def session_signature(session: _core.Session, declared: Signature | None) -> Sig
     if declared:
         return msgspec.structs.replace(declared, outputs=outputs)
     inputs = [_info(*value) for value in session.inputs()]
-    inputs += (msgspec.structs.replace(_info(*v), optional=True) for v in session.defaults())
+    inputs += (
+        msgspec.structs.replace(_info(*v), optional=True, has_default=True)
+        for v in session.defaults()
+    )
     pairs, (producer, graph, about_graph, domain, about), version = session.metadata()
     return Signature(
         tuple(inputs), outputs, pairs, producer, graph, about_graph, domain, about, version
@@ -30,7 +33,7 @@ def _info(name: str, declared: "_Type") -> ValueInfo:
     if inner is None:
         return ValueInfo(name, "tensor", element, None if shape is None else tuple(shape))
     if kind == "optional":
-        return msgspec.structs.replace(_info(name, inner), optional=True)
+        return msgspec.structs.replace(_info(name, inner), optional=True, optional_type=True)
     item = _info("", inner)
     if kind == "map":
         return ValueInfo(name, "map", element, item=item)

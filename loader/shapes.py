@@ -17,7 +17,9 @@ def read_signature(proto: ModelProto) -> Signature:
     defaults = {tensor.name for tensor in graph.initializer}
     defaults.update(sparse.values.name for sparse in graph.sparse_initializer)
     inputs = [
-        msgspec.structs.replace(info, optional=True) if info.name in defaults else info
+        msgspec.structs.replace(info, optional=True, has_default=True)
+        if info.name in defaults
+        else info
         for info in (value_info(value.name, value.type) for value in graph.input)
         # Before IR 4 every weight had to be listed as an input, and none could be fed.
         if proto.ir_version >= 4 or info.name not in defaults
@@ -40,7 +42,7 @@ def value_info(name: str, declared: TypeProto) -> ValueInfo:
     match declared.WhichOneof("value"):
         case "optional_type":
             inner = value_info(name, declared.optional_type.elem_type)
-            return msgspec.structs.replace(inner, optional=True)
+            return msgspec.structs.replace(inner, optional=True, optional_type=True)
         case "sequence_type":
             item = value_info("", declared.sequence_type.elem_type)
             return ValueInfo(name, "sequence", item.element, item=item)

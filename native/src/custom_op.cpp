@@ -4,6 +4,7 @@
 
 #include "call.hpp"
 #include "executor.hpp"
+#include "ort_elements.hpp"
 #include "ort_types.hpp"
 
 namespace opstage::ort {
@@ -53,7 +54,8 @@ void infer_shapes(Node& node, OrtShapeInferContext* context) {
     for (auto& [size, name] : read_dimensions(info)) {
       shape.push_back(size >= 0 ? size : symbols.token(name));
     }
-    shapes.set_input(slot, types.emplace_back(get<int>(api.GetTensorElementType, info)), shape);
+    types.push_back(from_api(get<int>(api.GetTensorElementType, info)));
+    shapes.set_input(slot, types.back(), shape);
   }
   auto overload = std::ranges::find(spec.overloads, types, &NodeSpec::Types::first);
   if (overload == spec.overloads.end()) return;  // ONNX Runtime refuses the graph itself.
@@ -69,7 +71,7 @@ void infer_shapes(Node& node, OrtShapeInferContext* context) {
       pointers.push_back(names[axis].c_str());
     }
     auto info = make(api.ReleaseTensorTypeAndShapeInfo, api.CreateTensorTypeAndShapeInfo);
-    check(api.SetTensorElementType(info.get(), overload->second[index]));
+    check(api.SetTensorElementType(info.get(), to_api(overload->second[index])));
     check(api.SetDimensions(info.get(), shape.data(), shape.size()));
     check(api.SetSymbolicDimensions(info.get(), pointers.data(), pointers.size()));
     check(api.ShapeInferContext_SetOutputTypeShape(context, index, info.get()));
@@ -112,9 +114,11 @@ const OrtCustomOp kHooks{
     .GetExecutionProviderType = [](const OrtCustomOp* op) -> const char* {
       return ours(op).on_gpu ? kCudaProvider : "CPUExecutionProvider";
     },
-    .GetInputType = [](const OrtCustomOp* op, size_t i) { return ours(op).types->first[i]; },
+    .GetInputType = [](const OrtCustomOp* op,
+                       size_t i) { return to_api(ours(op).types->first[i]); },
     .GetInputTypeCount = [](const OrtCustomOp* op) { return ours(op).types->first.size(); },
-    .GetOutputType = [](const OrtCustomOp* op, size_t i) { return ours(op).types->second[i]; },
+    .GetOutputType = [](const OrtCustomOp* op,
+                        size_t i) { return to_api(ours(op).types->second[i]); },
     .GetOutputTypeCount = [](const OrtCustomOp* op) { return ours(op).types->second.size(); },
     .KernelDestroy = [](void*) {},
     .GetInputCharacteristic = kPlain,

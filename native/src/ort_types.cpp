@@ -1,5 +1,6 @@
 #include "ort_types.hpp"
 
+#include "ort_elements.hpp"
 #include "value.hpp"
 
 namespace opstage::ort {
@@ -15,7 +16,8 @@ Type read_type(const OrtTypeInfo* info) {
     }
     case kMap: {
       auto* map = get<const OrtMapTypeInfo*>(api.CastTypeInfoToMapTypeInfo, info);
-      return {"map", get<int>(api.GetMapKeyType, map), {}, inner(api.GetMapValueType, map)};
+      return {
+          "map", from_api(get<int>(api.GetMapKeyType, map)), {}, inner(api.GetMapValueType, map)};
     }
     case kOptional: {
       auto* optional = get<const OrtOptionalTypeInfo*>(api.CastTypeInfoToOptionalTypeInfo, info);
@@ -24,7 +26,7 @@ Type read_type(const OrtTypeInfo* info) {
   }
   auto* tensor = get<const OrtTensorTypeAndShapeInfo*>(api.CastTypeInfoToTensorInfo, info);
   if (!tensor) return {"tensor"};
-  Type type{"tensor", get<int>(api.GetTensorElementType, tensor)};
+  Type type{"tensor", from_api(get<int>(api.GetTensorElementType, tensor))};
   if (!api.TensorTypeAndShape_HasShape(tensor)) return type;
   type.shape.emplace();
   for (auto& [size, name] : read_dimensions(tensor)) {

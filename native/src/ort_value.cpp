@@ -4,6 +4,7 @@
 
 #include "executor.hpp"
 #include "ort_allocator.hpp"
+#include "ort_elements.hpp"
 
 namespace opstage::ort {
 namespace {
@@ -13,6 +14,22 @@ void copy_data(Value& value, Job& job) {
   auto block = job.allocate(size);
   value.data = std::memcpy(block->data, value.data, size);
   value.block = std::move(block);
+}
+
+// The number that makes a tensor of this type. Older ONNX Runtimes, such as 1.24, report their own
+// numbers and yet take ONNX's here, so make one tensor and see what it turns out to be.
+int number_to_create(int type) {
+  if (to_api(type) == type) return type;
+  static const bool takes_onnx_numbers = [] {
+    const int64_t size = 1;
+    auto tensor =
+        make(api.ReleaseValue, api.CreateTensorAsOrtValue,
+             get<OrtAllocator*>(api.GetAllocatorWithDefaultOptions), &size, 1, kUint2.onnx);
+    TensorView made;
+    view_output(tensor.get(), made);
+    return made.type == kUint2.onnx;
+  }();
+  return takes_onnx_numbers ? type : to_api(type);
 }
 
 std::vector<std::string> read_strings(const OrtValue* tensor, size_t count) {
@@ -39,10 +56,10 @@ Owned<OrtValue> lend(const Value& value) {
   if (value.type != OPSTAGE_STRING) {
     return make(api.ReleaseValue, api.CreateTensorWithDataAsOrtValue, allocator.Info(&allocator),
                 value.data, byte_size(value.type, value.shape), value.shape.data(),
-                value.shape.size(), value.type);
+                value.shape.size(), number_to_create(value.type));
   }
   auto tensor = make(api.ReleaseValue, api.CreateTensorAsOrtValue, &allocator, value.shape.data(),
-                     value.shape.size(), value.type);
+                     value.shape.size(), number_to_create(value.type));
   for (size_t i = 0; i < value.strings.size(); ++i) write_string(tensor.get(), i, value.strings[i]);
   return tensor;
 }
@@ -85,6 +102,7 @@ void view_output(OrtValue* tensor, TensorView& into) {
   const int64_t* shape = nullptr;
   const auto rank =
       get<size_t>(api.GetTensorElementTypeAndShapeDataReference, tensor, &type, &shape);
+  type = from_api(type);
   into.assign(type, {shape, rank},
               type == OPSTAGE_STRING ? nullptr : get<void*>(api.GetTensorMutableData, tensor));
 }

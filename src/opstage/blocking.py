@@ -68,10 +68,12 @@ class BlockingSession:
         return [outputs[name] for name in output_names or outputs]
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_argument(info) for info in self._executor().signature.inputs if not info.optional]
+        return [
+            _argument(info) for info in self._executor().signature.inputs if not info.has_default
+        ]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [_argument(info) for info in self._executor().signature.inputs if info.optional]
+        return [_argument(info) for info in self._executor().signature.inputs if info.has_default]
 
     def get_providers(self) -> list[str]:
         preferred = [name for name, _ in self._executor().spec.session.providers]
@@ -91,6 +93,10 @@ def _argument(info: ValueInfo) -> NodeArg:
 
 
 def _type(info: ValueInfo) -> str:
+    return f"optional({_plain_type(info)})" if info.optional_type else _plain_type(info)
+
+
+def _plain_type(info: ValueInfo) -> str:
     element = TensorProto.DataType.Name(TYPE_CODES.get(info.element, 0)).lower()
     if info.item is None:
         return f"tensor({element})"

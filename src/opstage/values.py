@@ -7,7 +7,7 @@ import ml_dtypes
 import msgspec
 import numpy as np
 
-# ONNX's element type numbers, which `op.h` and the core share.
+# ONNX's element type numbers, which `op.h` and the core share. ONNX Runtime's C API has others.
 _NAMES = (
     "undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 "
     "uint64 complex64 complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 "
@@ -36,6 +36,10 @@ class ValueInfo(msgspec.Struct, frozen=True):
     """What a sequence holds, or a map's values."""
     optional: bool = False
     """True for an input with a default, and for a value of ONNX's optional type."""
+    has_default: bool = False
+    """True for the first of those."""
+    optional_type: bool = False
+    """True for the second."""
 
     @property
     def dtype(self) -> np.dtype[Any] | None:
