@@ -14,8 +14,15 @@ from opstage.errors import LoadError
 from opstage.loader.encode import encode
 from opstage.loader.reader import Reader, open_reader
 from opstage.loader.shapes import fix_shapes, read_signature
-from opstage.loader.traverse import as_text, tensors
-from opstage.loader.weights import WeightFile, byte_size, external_entries, is_external, point_at
+from opstage.loader.traverse import as_text, op_of, tensors, walk
+from opstage.loader.weights import (
+    WeightFile,
+    byte_size,
+    external_entries,
+    is_external,
+    point_at,
+    set_inline,
+)
 from opstage.loader.wire import parse_model
 
 __all__ = [
@@ -97,8 +104,12 @@ class Graph:
             for location, stored in _by_location(source, self.proto).items():
                 with _open_data(source, location, _locate(source, location)) as data:
                     self.weights.adopt(stored, data)
+            is_read = _read_by_shape_inference(self.proto)
             for tensor, blocks in left_out:
-                point_at(tensor, self.weights.append(blocks))
+                if is_read(tensor):
+                    set_inline(tensor, b"".join(blocks))
+                else:
+                    point_at(tensor, self.weights.append(blocks))
         self.weight_bytes = sum(byte_size(tensor) for tensor, _ in tensors(self.proto))
 
     def _copy_ort(self, reader: Reader) -> None:
@@ -188,6 +199,23 @@ def _open_model(source: ModelSource) -> Iterator[Reader]:
 def _open_data(source: ModelSource, location: str, path: str) -> Iterator[Reader]:
     with open_reader(f"external data {location!r} of model {source.label!r}", path) as reader:
         yield reader
+
+
+def _read_by_shape_inference(model: ModelProto) -> Callable[[TensorProto], bool]:
+    """Whether a large tensor must stay in the graph: shape inference cannot read external data.
+
+    It reads vectors of sizes, axes and pads. They are told by their type and not by the node that
+    takes them, which changes as ONNX Runtime inlines functions and removes nodes. Before opset 11
+    it also reads the indices of OneHot, which have any type and rank.
+    """
+    bodies = [(model.opset_import, model.graph.node)]
+    bodies += ((function.opset_import, function.node) for function in model.functions)
+    for opsets, nodes in bodies:
+        old = any(opset.domain in ("", "ai.onnx") and opset.version < 11 for opset in opsets)
+        if old and any(op_of(node) == ("", "OneHot") for _, node in walk(nodes)):
+            return lambda _: True
+    integers = TensorProto.INT32, TensorProto.INT64
+    return lambda tensor: len(tensor.dims) == 1 and tensor.data_type in integers
 
 
 def _by_location(source: ModelSource, proto: ModelProto) -> dict[str, list[TensorProto]]:

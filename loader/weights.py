@@ -74,7 +74,7 @@ class WeightFile:
         for tensor, span in zip(tensors, spans, strict=True):
             start, end = span[0], sum(span)
             if end - start < LARGE:  # Shape inference reads only what is inline.
-                _set_inline(tensor, data.read(start, end))
+                set_inline(tensor, data.read(start, end))
                 continue
             if span not in copies:
                 copies[span] = self.append(data.blocks(start, end))
@@ -82,7 +82,7 @@ class WeightFile:
 
     def bring_back(self, tensor: TensorProto) -> None:
         """Store a tensor that was moved here in the graph again."""
-        _set_inline(tensor, self._read(tensor).tobytes())
+        set_inline(tensor, self._read(tensor).tobytes())
 
     def to_array(self, tensor: TensorProto) -> np.ndarray[Any, Any]:
         """A tensor's value, whether it is inline or here."""
@@ -110,7 +110,8 @@ def point_at(tensor: TensorProto, span: Span) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _set_inline(tensor: TensorProto, data: bytes) -> None:
+def set_inline(tensor: TensorProto, data: bytes) -> None:
+    """Store a tensor's data in the graph itself."""
     _clear(tensor)
     tensor.raw_data = data
 
