@@ -51,7 +51,7 @@ def assemble(spec: ModelSpec, leases: Sequence[Lease], device: Device, engine: E
             engine.open()
         except _core.Error as error:
             raise LoadError(f"cannot load model {graph.label!r}: {error}") from None
-        registry.bind(graph, spec.states, engine.nodes)
+        registry.bind(graph, spec.states, engine.nodes, engine.ending.is_set)
         engine.weight_bytes = graph.weight_bytes
         maker = SessionMaker(
             device.environment,

@@ -28,6 +28,8 @@ class Engine:
     gpu: GpuStream | None = None
     loading: threading.Lock = field(default_factory=threading.Lock)
     """Held for as long as a thread may add to the engine."""
+    ending: threading.Event = field(default_factory=threading.Event)
+    """Tells that thread that nobody waits for it any more."""
 
     def open(self) -> None:
         """On a GPU, give this thread the context, for the ops, and make the graph's stream."""
@@ -52,6 +54,7 @@ class Engine:
 
     def shut_down(self, report: Report) -> None:
         """Block until no work is left, however long that takes, and only then free anything."""
+        self.ending.set()
         with self.loading:
             self.backend.attach_thread()
             self.core.join()

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from opstage import _core
@@ -43,6 +43,7 @@ class _Copy:
     pinned: str | None
     """Why it is never to be unloaded."""
     holders: int = 0
+    turns: _core.Turns = field(default_factory=_core.Turns)
 
 
 class _Process:
@@ -82,6 +83,11 @@ class OpenLibrary:
 
 def key_of(bundle: Bundle) -> Key:
     return bundle.digest, bundle.in_place
+
+
+def turns_of(bundle: Bundle) -> _core.Turns:
+    """What the ops of an open bundle share, across all models and runtimes."""
+    return _process.copies[key_of(bundle)].turns
 
 
 def open_library(bundle: Bundle, attempt: Attempt | None = None) -> OpenLibrary:

@@ -4,7 +4,7 @@ Everything here blocks, and may run the ops' own code.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from opstage import _core
 from opstage.errors import LoadError
 from opstage.loader.bundle import Bundle
 from opstage.loader.graph import Graph
+from opstage.loader.library import turns_of
 from opstage.loader.nodes import Attribute, OpNode, find_nodes
 from opstage.loader.package import NodeState
 from opstage.loader.python_ops import Instance, declaration_of
@@ -40,6 +41,8 @@ class Offer:
     """Whether its author says that it keeps rows apart, and may see a row twice."""
     digest: str | None = None
     """Of its library; None for an op in Python."""
+    turns: _core.Turns | None = None
+    """Likewise."""
 
     def __str__(self) -> str:
         return f"{self.domain}::{self.name}"
@@ -67,6 +70,8 @@ class Registry:
         self.offers: dict[tuple[str, str], Offer] = {}
         self.ort_libraries: list[tuple[str, _core.Library]] = []
         self.nodes: list[BoundNode] = []
+        self._copied: list[str] = []
+        """Those of `ort_libraries` that run from a private copy."""
         for bundle, handle in libraries:
             self._add_library(bundle, handle)
         for cls in dict.fromkeys(classes):
@@ -74,10 +79,17 @@ class Registry:
             origin = f"class {cls.__module__}.{cls.__qualname__}"
             self._add(Offer(of.domain, of.name, of.signature, cls, origin, of.row_wise))
 
-    def bind(self, graph: Graph, states: Mapping[str, NodeState], made: list[_core.Node]) -> None:
+    def bind(
+        self,
+        graph: Graph,
+        states: Mapping[str, NodeState],
+        made: list[_core.Node],
+        abandoned: Callable[[], bool] = lambda: False,
+    ) -> None:
         """Give each node of these ops a ready instance, and point the graph at it.
 
         Instances are added to `made` as they come, so that they can be destroyed after a failure.
+        The wait for another model's set-up of the same library ends once `abandoned()`.
         """
         found = find_nodes(graph, self.offers)
         keys = {node.path: op_of(node.proto) for node in found}
@@ -92,7 +104,8 @@ class Registry:
             label = f"op {offer} (node {node.label!r})"
             unique = f"{offer.name}.{index}"
             try:
-                native = _instantiate(offer, node, unique, label, states.get(node.path), made)
+                saved = states.get(node.path)
+                native = _instantiate(offer, node, unique, label, saved, made, abandoned)
             except BaseException as error:  # An op that calls sys.exit must not end the runtime.
                 cause = None if isinstance(error, _core.Error) else error
                 reason = repr(error) if cause and isinstance(offer.op, type) else error
@@ -112,9 +125,14 @@ class Registry:
             name = unknown[3] or f"{unknown[1]}::{unknown[2]}"
             offered = [f"{offer} ({offer.origin})" for offer in self.offers.values()]
             offered += (f"whatever {library} registers" for library, _ in self.ort_libraries)
+            advice = (
+                f". If this process adds the op to {' or '.join(self._copied)} as it runs, as "
+                "onnxruntime-extensions' @onnx_op does, a private copy lacks it: list "
+                "opstage.Library(path, in_place=True)"
+            )
             return (
                 f"the graph uses op {name}, which neither ONNX Runtime nor this model's ops= has; "
-                f"those offer {', '.join(offered) or 'nothing'}"
+                f"those offer {', '.join(offered) or 'nothing'}{advice if self._copied else ''}"
             )
         takes: dict[str, None] = {}
         for node in self.nodes:
@@ -136,6 +154,7 @@ class Registry:
                     origin,
                     op.row_wise,
                     bundle.digest,
+                    turns_of(bundle),
                 )
                 for op in handle.ops()
             ]
@@ -145,6 +164,8 @@ class Registry:
             self._add(offer)
         if handle.symbol("RegisterCustomOps"):
             self.ort_libraries.append((origin, handle))
+            if not bundle.in_place:
+                self._copied.append(origin)
         elif not offers:
             raise LoadError(
                 f"{origin} defines no ops; declare each with OPSTAGE_OP, or export "
@@ -166,6 +187,7 @@ def _instantiate(
     label: str,
     state: NodeState | None,
     made: list[_core.Node],
+    abandoned: Callable[[], bool],
 ) -> _core.Node:
     inputs, outputs = _present(node.proto.input), _present(node.proto.output)
     spec = _core.NodeSpec(
@@ -180,7 +202,8 @@ def _instantiate(
             instance.op.prepare()
         return made[-1]
     attributes = {name: _tensors(value) for name, value in node.attributes.items()}
-    made.append(_core.Node.native(spec, offer.op, attributes))
+    assert offer.turns is not None
+    made.append(_core.Node.native(spec, offer.op, attributes, offer.turns, abandoned))
     if state:
         made[-1].deserialize(state.data)
     else:

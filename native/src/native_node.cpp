@@ -24,12 +24,17 @@ const opstage_tensor* Attributes::find(std::string_view name, size_t index) cons
 }
 
 NativeNode::NativeNode(NodeSpec spec, const opstage_op& op, std::shared_ptr<Library> library,
-                       std::unique_ptr<Attributes> attributes)
+                       std::unique_ptr<Attributes> attributes, std::shared_ptr<Turns> turns,
+                       Turns::GiveUp give_up)
     : Node(std::move(spec), op.flags & OPSTAGE_THREAD_SAFE),
       op_(op),
       library_(std::move(library)),
-      attributes_(std::move(attributes)) {
-  if (op_.create) check(op_.create(opaque(attributes_.get()), &instance_));
+      attributes_(std::move(attributes)),
+      turns_(op.flags & OPSTAGE_THREAD_SAFE ? nullptr : std::move(turns)),
+      give_up_(std::move(give_up)) {
+  if (!op_.create) return;
+  const auto turn = take_turn();
+  check(op_.create(opaque(attributes_.get()), &instance_));
 }
 
 const opstage_op& NativeNode::op() const {
@@ -37,17 +42,22 @@ const opstage_op& NativeNode::op() const {
 }
 
 void NativeNode::prepare() {
-  if (op().prepare) check(op_.prepare(instance_));
+  if (!op().prepare) return;
+  const auto turn = take_turn();
+  check(op_.prepare(instance_));
 }
 
 std::string NativeNode::serialize() {
   std::string state;
-  if (op().serialize) check(op_.serialize(instance_, opaque(&state)));
+  if (!op().serialize) return state;
+  const auto turn = take_turn();
+  check(op_.serialize(instance_, opaque(&state)));
   return state;
 }
 
 void NativeNode::deserialize(std::string_view state) {
   if (!op().deserialize) throw Error("the package has state for it, and it has no deserialize");
+  const auto turn = take_turn();
   check(op_.deserialize(instance_, state.data(), state.size()));
 }
 
@@ -63,7 +73,11 @@ void NativeNode::infer_shapes(Shapes& shapes) {
 }
 
 void NativeNode::destroy() {
-  if (library_ && op_.destroy) op_.destroy(instance_);
+  give_up_ = nullptr;
+  if (library_ && op_.destroy) {
+    const auto turn = take_turn();
+    op_.destroy(instance_);
+  }
   Node::destroy();
   attributes_.reset();
   library_.reset();

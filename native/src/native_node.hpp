@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "node.hpp"
+#include "turns.hpp"
 
 namespace opstage {
 
@@ -23,10 +24,14 @@ class Attributes {
 };
 
 // A node whose op is in a library. Each method runs that op's code.
+//
+// Unless the op is thread-safe, its set-up and teardown take the library's turns. Set-up stops
+// waiting once `give_up` says so. Teardown waits for as long as it takes.
 class NativeNode final : public Node {
  public:
   NativeNode(NodeSpec spec, const opstage_op& op, std::shared_ptr<Library> library,
-             std::unique_ptr<Attributes> attributes);
+             std::unique_ptr<Attributes> attributes, std::shared_ptr<Turns> turns,
+             Turns::GiveUp give_up);
   ~NativeNode() override { destroy(); }
 
   void prepare();
@@ -41,10 +46,13 @@ class NativeNode final : public Node {
 
  private:
   const opstage_op& op() const;
+  Turns::Turn take_turn() { return {turns_.get(), give_up_}; }
 
   const opstage_op op_;
   std::shared_ptr<Library> library_;
   std::unique_ptr<Attributes> attributes_;
+  std::shared_ptr<Turns> turns_;
+  Turns::GiveUp give_up_;
   void* instance_ = nullptr;
 };
 

@@ -36,6 +36,9 @@ class Library:
     def ops(self) -> list[Op]: ...
     def close(self) -> None: ...
 
+class Turns:
+    """Lets one thread at a time set up or tear down the ops of one library."""
+
 class Op:
     """One op of a library. It does not keep the library open."""
 
@@ -68,7 +71,14 @@ class Node:
     """One node's instance of an op. Every method blocks."""
 
     @staticmethod
-    def native(spec: NodeSpec, op: Op, attributes: Mapping[str, Sequence[_Array]]) -> Node: ...
+    def native(
+        spec: NodeSpec,
+        op: Op,
+        attributes: Mapping[str, Sequence[_Array]],
+        turns: Turns,
+        abandoned: Callable[[], bool],
+    ) -> Node:
+        """Set-up that waits for its turn polls `abandoned`, and raises once that is true."""
     @staticmethod
     def python(
         spec: NodeSpec,

@@ -97,7 +97,7 @@ def _states(source: ModelSource, bundles: list[Bundle], attempt: Attempt) -> dic
                 f"model {graph.label!r} is in the .ort format, which cannot use opstage ops; pack "
                 "the .onnx that it was made from"
             )
-        registry.bind(graph, {}, made)
+        registry.bind(graph, {}, made, lambda: attempt.abandoned)
         attempt.check()
         _check_loads(graph, registry, made)
         stateful = (n for n in registry.nodes if getattr(n.offer.op, "has_state", False))

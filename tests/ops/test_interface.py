@@ -14,7 +14,7 @@ from opstage.loader.bundle import read_bundle
 from opstage.loader.signature import OP_TYPES
 from opstage.values import DTYPES
 from tests.ops.compiled import HERE, ops
-from tests.support import X, build, model_of, one_op, scale_library
+from tests.support import X, model_of, one_op, scale_library
 
 pytestmark = pytest.mark.trio_only
 
@@ -295,21 +295,6 @@ def test_the_wrapper_needs_nothing_of_ours_and_has_no_unique_symbol():
     symbols = [line.split()[-2:] for line in table.splitlines()]
     assert ["W", "opstage_query"] in symbols
     assert not [s for kind, s in symbols if kind == "u" or (kind == "U" and "opstage" in s)]
-
-
-@pytest.mark.parametrize(
-    ("member", "words"),
-    [
-        ("void infer_shapes(const opstage::Attributes&, opstage::Shapes&) {}", "Op::infer_shapes"),
-        ('std::string serialize() const { return ""; }', "serialize and deserialize go together"),
-    ],
-    ids=["not static", "half a pair"],
-)
-def test_a_member_of_the_wrong_form_does_not_compile(member, words):
-    text = f"""struct Op {{ {member} void execute(opstage::Context&) {{}} }};
-    OPSTAGE_OP(Op, "demo", "Op", "-> bool");"""
-    with pytest.raises(opstage.LoadError, match=words):
-        build(text, "-fsyntax-only")
 
 
 async def test_complex_numbers_are_refused_with_the_reason():

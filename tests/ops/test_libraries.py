@@ -284,3 +284,15 @@ class TestOnOneLoop:
                 assert (await second.run({"x": ["abc", ""]}))["y"].tolist() == ["ABC", ""]
                 await second.unload()
                 assert await runtime.libraries() == []
+
+    async def test_an_op_of_onnxruntime_extensions_in_python_needs_the_library_in_place(self):
+        extensions = pytest.importorskip("onnxruntime_extensions")
+        floats, path = [extensions.PyCustomOpDef.dt_float], extensions.get_library_path()
+        extensions.onnx_op(op_type="Thrice", inputs=floats, outputs=floats)(lambda x: 3 * x)
+        graph = opstage.op_model("ai.onnx.contrib", "Thrice", "float32 -> float32")
+        async with opstage.open_runtime() as runtime:
+            with pytest.raises(opstage.LoadError, match=r"Thrice.*@onnx_op.*in_place=True"):
+                await runtime.load(graph, ops=[path])
+            model = await runtime.load(graph, ops=[opstage.Library(path, in_place=True)])
+            for _ in range(20):
+                assert (await model.run({"x": [1, 2]}))["y"].tolist() == [3, 6]

@@ -75,4 +75,4 @@ static opstage_status* execute(void* self, opstage_context* ctx) {
 
 OPSTAGE_C_OP(table, "demo", "Table", "float32 -> float32", .execute = execute, .create = create,
              .destroy = destroy, .prepare = prepare, .serialize = serialize,
-             .deserialize = deserialize);
+             .deserialize = deserialize, .flags = OPSTAGE_THREAD_SAFE);

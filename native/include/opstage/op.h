@@ -157,7 +157,9 @@ typedef struct opstage_host {
 } opstage_host;
 
 enum {
-  /* One instance may execute on several threads at once. */
+  /* One instance may execute on several threads at once, and instances may be set up and destroyed
+   * at once. Otherwise `create`, `prepare`, `serialize`, `deserialize` and `destroy` take turns
+   * with those of the library's other ops that lack this flag. */
   OPSTAGE_THREAD_SAFE = 1,
   /* Requests may be joined along the first axis: a row of each output depends on no other row of
    * the joined inputs, nor on earlier calls, and executing a row again does no harm. */

@@ -690,25 +690,130 @@ class Context {
 // Registration
 
 namespace detail {
-// A member of the right name and the wrong form counts, so that it fails to compile.
-#define OPSTAGE_DETECT_(member, ...)                                                            \
-  template <class Op>                                                                           \
-  auto detect_##member(int) -> decltype(static_cast<void>(&Op::member), std::true_type());      \
-  template <class Op>                                                                           \
-  auto detect_##member(long)                                                                    \
-      -> decltype(static_cast<void>(std::declval<Op&>().member __VA_ARGS__), std::true_type()); \
-  template <class Op>                                                                           \
-  std::false_type detect_##member(...);                                                         \
-  template <class Op>                                                                           \
-  constexpr bool has_##member = decltype(detect_##member<Op>(0))::value
-OPSTAGE_DETECT_(infer_shapes, (std::declval<const Attributes&>(), std::declval<Shapes&>()));
-OPSTAGE_DETECT_(prepare, ());
-OPSTAGE_DETECT_(serialize, ());
-OPSTAGE_DETECT_(deserialize, (std::string_view()));
-OPSTAGE_DETECT_(execute_cuda, (std::declval<Context&>()));
-OPSTAGE_DETECT_(thread_safe, +0);
-OPSTAGE_DETECT_(row_wise, +0);
+// An optional member is used if it is public and has the right form. Any other member of its name
+// fails the build, so these also find the members that cannot be used.
+
+template <class Op>
+constexpr bool can_derive = std::is_class_v<Op> && !std::is_final_v<Op>;
+
+/// Overload resolution ignores access, so even a private constructor wins over a conversion.
+template <class Op>
+struct Heir : Op {
+  using Op::Op;
+  struct Converted {
+    Converted(const Attributes&);
+  };
+  explicit Heir(Converted);
+};
+
+/// Name lookup ignores access too: a name in both bases is ambiguous, whatever it stands for.
+template <class Op, class Rival>
+struct Both : Op, Rival {};
+
+/// Asks a question afresh, where the compiler would repeat the answer that it gave before.
+struct Again;
+
+// `has_x` is whether the member can be used as the expression uses it. `names_x` is whether the
+// class has one at all, which takes a derived class to know. `finds_x` serves for a final class.
+#define OPSTAGE_DETECT_(member, ...)                                                      \
+  template <class Op, class = void>                                                       \
+  auto uses_##member(int) -> decltype(static_cast<void>(__VA_ARGS__), std::true_type());  \
+  template <class Op, class = void>                                                       \
+  std::false_type uses_##member(...);                                                     \
+  template <class Op>                                                                     \
+  constexpr bool has_##member = decltype(uses_##member<Op>(0))::value;                    \
+  template <class Op>                                                                     \
+  auto finds_##member(int) -> decltype(static_cast<void>(&Op::member), std::true_type()); \
+  template <class Op>                                                                     \
+  auto finds_##member(...) -> decltype(uses_##member<Op, Again>(0));                      \
+  struct Rival_##member {                                                                 \
+    int member;                                                                           \
+  };                                                                                      \
+  template <class Op, class = void>                                                       \
+  constexpr bool names_##member = can_derive<Op>;                                         \
+  template <class Op>                                                                     \
+  constexpr bool names_##member<                                                          \
+      Op, decltype(static_cast<void>(                                                     \
+              &std::enable_if_t<can_derive<Op>, Both<Op, Rival_##member>>::member))> = false
+#define OPSTAGE_DETECT_FLAG_(member)                                                  \
+  OPSTAGE_DETECT_(member, std::enable_if_t<!std::is_function_v<decltype(Op::member)>, \
+                                           std::bool_constant<bool(Op::member)>>())
+OPSTAGE_DETECT_(infer_shapes,
+                Op::infer_shapes(std::declval<const Attributes&>(), std::declval<Shapes&>()));
+OPSTAGE_DETECT_(prepare, std::declval<Op&>().prepare());
+OPSTAGE_DETECT_(serialize, std::string(std::declval<const Op&>().serialize()));
+OPSTAGE_DETECT_(deserialize,
+                std::declval<Op&>().deserialize(std::declval<const std::string_view&>()));
+OPSTAGE_DETECT_(execute_cuda, std::declval<Op&>().execute_cuda(std::declval<Context&>()));
+OPSTAGE_DETECT_FLAG_(thread_safe);
+OPSTAGE_DETECT_FLAG_(row_wise);
+#undef OPSTAGE_DETECT_FLAG_
 #undef OPSTAGE_DETECT_
+
+/// Converts to a pointer to Attributes, and not, as such a pointer would, to bool or void*.
+struct AttributesPointer {
+  template <class T, class = std::enable_if_t<std::is_same_v<const T, const Attributes>>>
+  operator T*() const;
+};
+
+template <class Op, class Argument>
+auto constructs(int)
+    -> decltype(static_cast<void>(new Op(std::declval<Argument>())), std::true_type());
+template <class Op, class Argument>
+std::false_type constructs(...);
+
+template <class Op>
+auto finds_constructor()
+    -> std::bool_constant<decltype(constructs<Op, Attributes&>(0))::value ||
+                          decltype(constructs<Op, Attributes>(0))::value ||
+                          decltype(constructs<Op, AttributesPointer>(0))::value>;
+
+template <class Op>
+constexpr bool has_constructor =
+    std::is_constructible_v<Op, const Attributes&> || std::is_constructible_v<Op, Attributes&> ||
+    std::is_constructible_v<Op, Attributes>;
+
+template <class Op>
+constexpr bool hides_constructor() {
+  if constexpr (can_derive<Op>) {
+    return !std::is_constructible_v<Heir<Op>, Attributes&> ||
+           !std::is_constructible_v<Heir<Op>, Attributes>;
+  } else {
+    return false;
+  }
+}
+
+/// Fails the build for each member that would be skipped. The flags are what `finds_x` says.
+template <class Op, bool constructor, bool infer_shapes, bool prepare, bool serialize,
+          bool deserialize, bool execute_cuda, bool thread_safe, bool row_wise>
+struct Members {
+  static_assert(has_constructor<Op> || !(constructor || hides_constructor<Op>()),
+                "an op's constructor must be public: explicit Op(const opstage::Attributes&)");
+#define OPSTAGE_REQUIRE_(member, form)                               \
+  static_assert(has_##member<Op> || !(member || names_##member<Op>), \
+                "an op's " #member " must be public: " form          \
+                "; rename a member that is meant for something else")
+  OPSTAGE_REQUIRE_(infer_shapes,
+                   "static void infer_shapes(const opstage::Attributes&, opstage::Shapes&)");
+  OPSTAGE_REQUIRE_(prepare, "void prepare()");
+  OPSTAGE_REQUIRE_(serialize, "std::string serialize() const");
+  OPSTAGE_REQUIRE_(deserialize, "void deserialize(std::string_view)");
+  OPSTAGE_REQUIRE_(execute_cuda, "void execute_cuda(opstage::Context&)");
+  OPSTAGE_REQUIRE_(thread_safe, "static constexpr bool thread_safe");
+  OPSTAGE_REQUIRE_(row_wise, "static constexpr bool row_wise");
+#undef OPSTAGE_REQUIRE_
+  static_assert(has_serialize<Op> == has_deserialize<Op>, "serialize and deserialize go together");
+};
+
+/// OPSTAGE_OP asks for this in an explicit instantiation, where GCC checks no access. That is how
+/// the private members of a final class are found.
+template <class Op>
+auto members()
+    -> Members<Op, decltype(finds_constructor<Op>())::value,
+               decltype(finds_infer_shapes<Op>(0))::value, decltype(finds_prepare<Op>(0))::value,
+               decltype(finds_serialize<Op>(0))::value, decltype(finds_deserialize<Op>(0))::value,
+               decltype(finds_execute_cuda<Op>(0))::value,
+               decltype(finds_thread_safe<Op>(0))::value, decltype(finds_row_wise<Op>(0))::value>;
 
 /// Runs `fn(Context&)` as one call of an op, and joins what it launched.
 template <class Fn>
@@ -722,9 +827,13 @@ template <class Op>
 struct Adapter {
   static opstage_status* create(const opstage_attributes* handle, void** self) {
     return guard([&] {
-      [[maybe_unused]] const Attributes attributes(handle);
+      [[maybe_unused]] Attributes attributes(handle);
       if constexpr (std::is_constructible_v<Op, const Attributes&>) {
+        *self = new Op(std::as_const(attributes));
+      } else if constexpr (std::is_constructible_v<Op, Attributes&>) {
         *self = new Op(attributes);
+      } else if constexpr (std::is_constructible_v<Op, Attributes>) {
+        *self = new Op(std::move(attributes));
       } else {
         *self = new Op();
       }
@@ -747,7 +856,8 @@ struct Adapter {
     return guard([&] {
       Shapes shapes(handle);
       try {
-        Op::infer_shapes(Attributes(attributes), shapes);
+        const Attributes given(attributes);
+        Op::infer_shapes(given, shapes);
       } catch (UnknownRank) {
       }
     });
@@ -759,7 +869,7 @@ struct Adapter {
 
   static opstage_status* serialize(const void* self, opstage_writer* writer) {
     return guard([&] {
-      const std::string state = static_cast<const Op*>(self)->serialize();
+      const std::string state(static_cast<const Op*>(self)->serialize());
       opstage_api->write(writer, state.data(), state.size());
     });
   }
@@ -772,7 +882,6 @@ struct Adapter {
 
 template <class Op>
 constexpr opstage_op describe(const char* domain, const char* name, const char* signature) {
-  static_assert(has_serialize<Op> == has_deserialize<Op>, "serialize and deserialize go together");
   opstage_op op{};
   op.struct_size = sizeof op;
   op.domain = domain;
@@ -788,7 +897,7 @@ constexpr opstage_op describe(const char* domain, const char* name, const char* 
   if constexpr (has_execute_cuda<Op>) op.execute_cuda = Adapter<Op>::execute_cuda;
   if constexpr (has_infer_shapes<Op>) op.infer_shapes = Adapter<Op>::infer_shapes;
   if constexpr (has_prepare<Op>) op.prepare = Adapter<Op>::prepare;
-  if constexpr (has_serialize<Op>) {
+  if constexpr (has_serialize<Op> && has_deserialize<Op>) {
     op.serialize = Adapter<Op>::serialize;
     op.deserialize = Adapter<Op>::deserialize;
   }
@@ -801,7 +910,7 @@ constexpr opstage_op describe(const char* domain, const char* name, const char* 
 ///
 ///   void execute(opstage::Context&);
 ///
-/// and any of
+/// and any of these, which must be public:
 ///
 ///   explicit Op(const opstage::Attributes&);
 ///   static void infer_shapes(const opstage::Attributes&, opstage::Shapes&);
@@ -813,9 +922,16 @@ constexpr opstage_op describe(const char* domain, const char* name, const char* 
 #define OPSTAGE_OP(Op, domain, name, signature) \
   OPSTAGE_OP_(__COUNTER__, domain, name, signature, Op)
 #define OPSTAGE_OP_(number, ...) OPSTAGE_OP_NUMBERED_(number, __VA_ARGS__)
-#define OPSTAGE_OP_NUMBERED_(number, domain, name, signature, ...)       \
-  static constexpr opstage_op opstage_op_##number =                      \
-      ::opstage::detail::describe<__VA_ARGS__>(domain, name, signature); \
+#define OPSTAGE_OP_NUMBERED_(number, domain, name, signature, ...)                             \
+  static constexpr opstage_op opstage_op_##number =                                            \
+      ::opstage::detail::describe<__VA_ARGS__>(domain, name, signature);                       \
+  extern "C++" {                                                                               \
+  namespace {                                                                                  \
+  template <class Members>                                                                     \
+  struct opstage_check_##number : Members {};                                                  \
+  template struct opstage_check_##number<decltype(::opstage::detail::members<__VA_ARGS__>())>; \
+  }                                                                                            \
+  }                                                                                            \
   OPSTAGE_REGISTER(opstage_op_##number, domain, name, signature)
 
 #endif

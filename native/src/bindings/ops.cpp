@@ -42,7 +42,8 @@ NativeNode& native(Node& node) {
   return found ? *found : throw Error("an op in Python has no native state");
 }
 
-std::shared_ptr<Node> make_native(const NodeSpec& spec, const Op& op, nb::dict given) {
+std::shared_ptr<Node> make_native(const NodeSpec& spec, const Op& op, nb::dict given,
+                                  std::shared_ptr<Turns> turns, nb::handle abandoned) {
   auto attributes = std::make_unique<Attributes>();
   for (auto [name, arrays] : given) {
     std::vector<nb::object> keep;
@@ -50,8 +51,12 @@ std::shared_ptr<Node> make_native(const NodeSpec& spec, const Op& op, nb::dict g
       attributes->add(nb::cast<std::string>(name), to_value(array, keep));
     }
   }
+  const auto give_up = [abandoned = share(abandoned)] {
+    return with_gil([&] { return nb::cast<bool>(call_python(shared(abandoned))); });
+  };
   return without_gil([&] {
-    return process::make<NativeNode>(spec, op.hooks, op.library(), std::move(attributes));
+    return process::make<NativeNode>(spec, op.hooks, op.library(), std::move(attributes), turns,
+                                     give_up);
   });
 }
 
@@ -88,6 +93,8 @@ void bind_libraries(nb::module_& module) {
              return ops;
            })
       .def("close", &Open::close);
+
+  nb::class_<Turns>(module, "Turns").def(nb::new_([] { return process::make<Turns>(); }));
 
   nb::class_<Op>(module, "Op")
       .def_prop_ro("domain", [](Op& op) { return lenient_text(op.domain); })

@@ -1,0 +1,81 @@
+"""A member of a C++ op is called, or the build fails and says what form it needs."""
+
+import re
+
+import pytest
+
+import opstage
+from tests.support import X, build, one_op
+
+pytestmark = pytest.mark.trio_only
+
+PRELUDE = """#include <mutex>
+using opstage::Attributes, opstage::Context, opstage::Shapes;
+#define BODY public: float k = 0; std::mutex immovable; \\
+  void execute(Context& ctx) { ctx.output<float>(0, {1})[0] = k; }
+"""
+CALLED = [
+    "{ BODY OP() = default; OP(Attributes&) { k = 5; } }",
+    "{ BODY OP() = default; OP(Attributes&&) { k = 5; } }",
+    "{ BODY OP() = default; OP(Attributes) { k = 5; } }",
+    "{ BODY OP(Attributes&) {} OP(const Attributes&) { k = 5; } }",
+    "{ BODY OP() { k = 5; } explicit OP(bool) {} private: OP(int, int); }",
+    "{ BODY void prepare(float to = 5) { k = to; } }",
+    "{ BODY void prepare() { prepare(5); } private: void prepare(float to) { k = to; } }",
+    "{ BODY template <int To = 5> void prepare() { k = To; } }",
+    "final { BODY void prepare() { k = 5; } }",
+    "final { BODY OP() { k = 5; } }",
+]
+REFUSED = [
+    ("prepare", "{ void prepare() {} BODY }"),
+    ("prepare", "{ protected: void prepare() {} BODY }"),
+    ("prepare", ": Prepared { BODY }"),
+    ("prepare", "{ BODY void prepare(int) {} void prepare(Context&) {} }"),
+    ("prepare", "{ BODY template <class T> void prepare(T) {} }"),
+    ("prepare", "final { void prepare() {} BODY }"),
+    ("constructor", "{ OP(const Attributes&) {} BODY OP() = default; }"),
+    ("constructor", "{ OP(Attributes&&) {} BODY OP() = default; }"),
+    ("constructor", "{ BODY OP() = default; OP(const Attributes*) {} }"),
+    ("constructor", "final { OP(const Attributes&) {} BODY OP() = default; }"),
+    ("infer_shapes", "{ static void infer_shapes(const Attributes&, Shapes&) {} BODY }"),
+    ("infer_shapes", "{ BODY void infer_shapes(const Attributes&, Shapes&) {} }"),
+    ("serialize", "{ std::string serialize() const; BODY }"),
+    ("deserialize", "{ void deserialize(std::string_view); BODY }"),
+    ("execute_cuda", "{ void execute_cuda(Context&) {} BODY }"),
+    ("thread_safe", "{ static constexpr bool thread_safe = true; BODY }"),
+    ("thread_safe", "{ BODY static constexpr bool thread_safe() { return false; } }"),
+    ("row_wise", "final { static constexpr bool row_wise = true; BODY }"),
+    ("row_wise", "{ BODY bool row_wise = true; }"),
+]
+
+
+def source(classes):
+    return "".join(
+        f"class Op{n} {body.replace('OP', f'Op{n}')};\n"
+        f'OPSTAGE_OP(Op{n}, "demo", "Op{n}", "float32 -> float32");\n'
+        for n, body in classes
+    )
+
+
+async def test_every_public_form_of_a_constructor_or_prepare_is_called():
+    library = build(PRELUDE + source(enumerate(CALLED)), "-O0", "-Wall", "-Wextra", "-Werror")
+    async with opstage.open_runtime() as runtime:
+        for number, body in enumerate(CALLED):
+            model = await runtime.load(one_op(f"Op{number}"), ops=[library])
+            assert (await model.run({"x": X}))["y"].tolist() == [5], body
+
+
+@pytest.mark.parametrize("member", dict(REFUSED))
+def test_a_member_that_cannot_be_used_fails_the_build_by_name(member):
+    classes = [(n, body) for n, (name, body) in enumerate(REFUSED) if name == member]
+    text = PRELUDE + "struct Prepared { void prepare() {} };\n" + source(classes)
+    with pytest.raises(opstage.LoadError) as caught:
+        build(text, "-fsyntax-only", "-fno-diagnostics-show-caret")
+    named = re.findall(r"error.*an op's (\w+) must be public", str(caught.value))
+    assert named == [member] * len(classes)
+
+
+def test_serialize_needs_deserialize():
+    text = source([(0, '{ BODY std::string serialize() const { return ""; } }')])
+    with pytest.raises(opstage.LoadError, match="serialize and deserialize go together"):
+        build(PRELUDE + text, "-fsyntax-only")
