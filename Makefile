@@ -27,13 +27,15 @@ PYTEST := $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 4 --dist worksteal
 CORE := CMakeLists.txt $(shell find native)
 NATIVE = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu')
 OLDEST := $(shell sed -n 's/.*"onnxruntime>=\([0-9.]*\).*/\1/p' pyproject.toml)
+# Other files import the onnxruntime module, which cannot share the CUDA provider with opstage.
+GPU_TESTS := tests/cuda tests/device/test_conformance.py
 
 export ORT_DISABLE_TELEMETRY ?= 1
 # The tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo test test-slow test-oldest lint format bench bench-quick stress survey \
-	gpu sanitize mutate check-abi check-release clean
+.PHONY: help setup demo test test-slow test-oldest test-cuda lint format bench bench-quick stress \
+	survey gpu sanitize mutate check-abi check-release clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -45,11 +47,11 @@ demo: $(VENV)/demo.ready ## Semantic search with MiniLM, through two native ops 
 	$(BIN)/python examples/semantic_search/search.py $(ARGS)
 
 # Run the tests that match a mark on trio, and the async ones again on asyncio and uvloop.
-# pytest's status is 5 when there are none.
+# A second argument narrows the search. pytest's status is 5 when there are none.
 define on_every_loop
-	$(PYTEST) -m '$(1)' $(ARGS)
+	$(PYTEST) -m '$(1)' $(2) $(ARGS)
 	$(PYTEST) -m '$(1) and not trio_only' -o trio_mode=false --anyio-mode=auto \
-		-k 'asyncio or uvloop' $(ARGS) || [ $$? = 5 ]
+		-k 'asyncio or uvloop' $(2) $(ARGS) || [ $$? = 5 ]
 endef
 
 test: $(VENV)/test.ready ## The test suite, on trio, asyncio and uvloop
@@ -60,6 +62,17 @@ test-slow: $(VENV)/test.ready $(VENV)/ray.ready ## The long tests, with the ONNX
 
 test-oldest: ## The test suite on the oldest supported ONNX Runtime
 	$(MAKE) test ENGINE=onnxruntime==$(OLDEST)
+
+test-cuda: ## The GPU tests with no GPU: the real CUDA provider, over a simulated driver
+ifeq ($(ENGINE),)
+test-cuda:
+	$(MAKE) test-cuda ENGINE=onnxruntime-gpu
+else
+test-cuda: PYTEST := OPSTAGE_SIMULATED_GPU=1 LD_LIBRARY_PATH='$(CURDIR)/$(OVERLAY)/simulator' $(PYTEST)
+test-cuda: $(VENV)/test.ready
+	$(BIN)/python -m tests.cuda.simulator $(OVERLAY)/simulator
+	$(call on_every_loop,gpu,$(GPU_TESTS))
+endif
 
 lint: $(VENV)/lint.ready ## ruff, strict mypy and clang-format
 	$(BIN)/ruff check .
@@ -95,7 +108,7 @@ gpu:
 	$(MAKE) gpu ENGINE='onnxruntime-gpu[cuda,cudnn]'
 else
 gpu: $(VENV)/test.ready
-	$(call on_every_loop,gpu)
+	$(call on_every_loop,gpu,$(GPU_TESTS))
 	$(BIN)/python -m bench cuda
 endif
 

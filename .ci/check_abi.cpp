@@ -90,6 +90,7 @@ FIELD(OrtCustomOp, ReleaseAliasMap);
 static_assert(ours::kApiVersion == ORT_API_VERSION);
 static_assert(ours::kTensor == ONNX_TYPE_TENSOR && ours::kSequence == ONNX_TYPE_SEQUENCE);
 static_assert(ours::kMap == ONNX_TYPE_MAP && ours::kOptional == ONNX_TYPE_OPTIONAL);
+static_assert(ours::kGpu == OrtMemoryInfoDeviceType_GPU);
 static_assert(ours::kFail == ORT_FAIL && ours::kFatal == ORT_LOGGING_LEVEL_FATAL);
 
 // Each element type's name, and its number in ONNX's TensorProto.

@@ -40,6 +40,9 @@ class Served(Actor):
         super().__init__(system, f"model {spec.name!r}")
         self.spec = spec
 
+    def why_not_ready(self) -> str | None:
+        return self.refusal
+
 
 class _Progress(Message[None], frozen=True):
     """A run has ended somewhere on the device, so there may be room."""
@@ -106,6 +109,9 @@ class Executor(Served):
                 self.system, self._core, self._trial, options, slots, self._watch
             )
         self._direct = self._batcher is None
+
+    def why_not_ready(self) -> str | None:
+        return self.refusal or self._engine.why_lost()
 
     def overdue(self) -> float:
         """For how many seconds some run has gone on since it was cancelled."""

@@ -21,5 +21,5 @@ def open_backend(device: str | _core.Backend, environment: _core.Environment) ->
         return _core.CpuBackend()
     backend = open_gpu(int(device.partition(":")[2] or 0)) if isinstance(device, str) else device
     if backend.ordinal is not None:
-        start_provider(environment, backend.ordinal)
+        start_provider(environment, backend, backend.ordinal)
     return backend

@@ -35,7 +35,7 @@ class Engine:
         """On a GPU, give this thread the context, for the ops, and make the graph's stream."""
         if (ordinal := self.backend.ordinal) is not None:
             self.backend.attach_thread()
-            self.gpu = GpuStream(ordinal, self.core.first_stream())
+            self.gpu = GpuStream(self.backend, ordinal, self.core.first_stream())
 
     def start(self, signature: Signature, maker: SessionMaker) -> None:
         wide, narrow = self.sessions[0], self.sessions[-1]
@@ -51,6 +51,10 @@ class Engine:
         ]
         outputs = [info.name for info in signature.outputs]
         self.core.start(wide, narrow, inputs, outputs)
+
+    def why_lost(self) -> str | None:
+        """None unless its GPU is known to have failed. The driver is not asked, so never blocks."""
+        return self.gpu.why_lost if self.gpu and self.backend.gone() else None
 
     def shut_down(self, report: Report) -> None:
         """Block until no work is left, however long that takes, and only then free anything."""

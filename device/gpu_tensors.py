@@ -1,9 +1,13 @@
 """Borrow a caller's tensors where they are, on the GPU, through DLPack."""
 
+import sys
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from opstage import _core
 from opstage.device.arrays import MisfitError
+from opstage.errors import DeviceLostError
 from opstage.values import TYPE_NAMES, ValueInfo
 
 _DLPACK_CUDA = 2
@@ -18,6 +22,7 @@ def on_a_gpu(value: Any) -> bool:
 class GpuStream(NamedTuple):
     """Where a model runs: a GPU, and its executor's main stream."""
 
+    backend: _core.Backend
     ordinal: int
     handle: int
 
@@ -27,11 +32,26 @@ class GpuStream(NamedTuple):
         if (ordinal := value.__dlpack_device__()[1]) != self.ordinal:
             raise MisfitError(f"a {kind} on cuda:{ordinal}; move it to cuda:{self.ordinal}")
         try:
-            tensor = _core.GpuTensor(value.__dlpack__(stream=self.handle), value)
+            capsule = self.backend.call_in_context(partial(self._export, value))
+            tensor = _core.GpuTensor(capsule, value)
         except Exception as error:  # Each library refuses with its own class.
+            with suppress(_core.Error):
+                self.backend.probe(self.handle)
+            if self.backend.gone():
+                raise DeviceLostError(self.why_lost) from error
             raise MisfitError(f"a {kind} that cannot be read: {error}") from error
         if (element := TYPE_NAMES.get(tensor.type)) != info.element:
             raise MisfitError(f"{element or 'a type that ONNX lacks'}; convert it on the GPU")
         if not tensor.contiguous or tensor.address % _ALIGNMENT:
             raise MisfitError(f"a {kind} that is not contiguous and aligned; pass a copy that is")
         return tensor
+
+    @property
+    def why_lost(self) -> str:
+        return f"the device is gone: cuda:{self.ordinal} has failed; only a new process can use it"
+
+    def _export(self, value: Any) -> object:
+        """Libraries order their work on the current GPU. PyTorch keeps its own note of which."""
+        torch = sys.modules.get("torch")
+        with torch.cuda.device(self.ordinal) if torch and torch.is_tensor(value) else nullcontext():
+            return value.__dlpack__(stream=self.handle)

@@ -13,13 +13,16 @@ from onnx import helper
 from opstage import _core
 from opstage.device.gpu_tensors import GpuStream
 from opstage.errors import LoadError
-from opstage.options import OPTIMIZATION_LEVELS, SessionOptions
+from opstage.options import CPU_PROVIDER, DENORMAL_KEY, OPTIMIZATION_LEVELS, SessionOptions
 from opstage.values import TYPE_CODES, ValueInfo
 
 SHARE_WEIGHTS_FROM = 8 << 20
 """Below this many bytes of weights, a second copy costs less than sharing them does."""
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+_TENSORRT_PROVIDER = "TensorrtExecutionProvider"
+_POOL_KEYS = (DENORMAL_KEY, "session.dynamic_block_base", "session.force_spinning_stop")
+"""ONNX Runtime applies these to a session's own threads, and never to those that it shares."""
 
 _log = logging.getLogger("opstage")
 
@@ -65,7 +68,8 @@ class SessionMaker:
         With one thread, or on a GPU, one session is both. With `share_in`, a private folder, the
         optimised model is saved there, and the two share its weights by mapping that file.
         """
-        wide = 0 if self.environment.threads == self.threads else self.threads
+        own_pool = any(self.options.config.get(key, "0") != "0" for key in _POOL_KEYS)
+        wide = self.threads if own_pool or self.environment.threads != self.threads else 0
         widths = [wide, 1] if self.threads > 1 else [1]
         if self.gpu:
             del widths[1:]
@@ -110,8 +114,19 @@ class SessionMaker:
         return path
 
     def _providers(self) -> list[tuple[str, dict[str, str]]]:
-        providers = {n: dict(o) for n, o in self.options.providers if n != "CPUExecutionProvider"}
+        providers = {n: dict(o) for n, o in self.options.providers if n != CPU_PROVIDER}
+        if _TENSORRT_PROVIDER in providers:
+            raise LoadError(
+                f"opstage does not support {_TENSORRT_PROVIDER}; take it out of providers, and a "
+                "runtime opened with device='cuda:0' runs the model on the CUDA provider"
+            )
         if self.gpu:
+            named = (n for n, _ in self.options.providers if n in (CPU_PROVIDER, CUDA_PROVIDER))
+            if next(named, None) == CPU_PROVIDER:
+                raise LoadError(
+                    f"{CPU_PROVIDER} cannot come first on a GPU; take it out of providers, or "
+                    "load the model in a runtime opened with device='cpu'"
+                )
             providers.setdefault(CUDA_PROVIDER, {})["device_id"] = str(self.gpu.ordinal)
         elif CUDA_PROVIDER in providers:
             raise LoadError(f"{CUDA_PROVIDER} needs a runtime opened with device='cuda:0'")

@@ -202,5 +202,7 @@ def _read_digest(path: str, *version: int) -> str:
 
 @functools.cache
 def _processor() -> list[str]:
-    """What `-march=native` means here; machines may share a cache."""
-    return re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]
+    """What `-march=native` and `-arch=native` mean here; machines may share a cache."""
+    cpu = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]
+    gpus = "".join(map(Path.read_text, Path("/proc/driver/nvidia/gpus").glob("*/information")))
+    return cpu + sorted(set(re.findall(r"^Model:.*", gpus, re.M)))

@@ -36,12 +36,20 @@ class Language(NamedTuple):
 
     def command(self, flags: Sequence[str]) -> tuple[list[str], list[str]]:
         """The start of a command line, and those of the user's flags that apply."""
-        return [*self.compiler(), *self.flags], [f for f in flags if not re.match(self.foreign, f)]
+        start = [*self.compiler(), *self.flags]
+        if self.name == "CUDA" and not any(map(_ARCHITECTURE.match, [*start, *flags])):
+            start.append(_EVERY_GPU)
+        return start, [flag for flag in flags if not re.match(self.foreign, flag)]
 
 
 _COMMON = ("-O2", "-g", "-fPIC")
 _LIBM = ("-Wl,--push-state,--as-needed,-lm,--pop-state",)
 """Only if it is used, so that the bytes are those that a plain `cc -shared` gives."""
+_ARCHITECTURE = re.compile(r"-(arch|code|gencode)\b|--(gpu-architecture|gpu-code|generate-code)")
+_EVERY_GPU = "-arch=all-major"
+"""Alone, nvcc builds for one old GPU. Any other must compile that code again as it loads, which a
+driver older than the toolkit cannot do. A library may be packed, so this machine's GPU is no guide.
+"""
 _NVCC_ONLY = (
     r"-(arch|code|gencode|ccbin|rdc|cudart|maxrregcount|Xcompiler|Xptxas)=|-(G|lineinfo)$"
     r"|--?(use_fast_math|expt-|extended-lambda|gpu-|generate-|default-stream)"

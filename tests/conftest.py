@@ -33,10 +33,11 @@ def _gpu(request):
     from tests.cuda import gpu
 
     if reason := gpu.why_missing():
-        pytest.skip(reason)
+        (pytest.fail if gpu.SIMULATED else pytest.skip)(reason)
     backend = "backend" in request.fixturenames and request.getfixturevalue("backend")
     before = gpu.SIMULATED and gpu.counts()
     yield
+    assert gpu.made_by("cuCtxGetCurrent") == 0, "the test left a context current"
     if gpu.SIMULATED:
         assert gpu.faults() == []
         if not getattr(backend, "lost", False):  # Nothing is given back to a lost device.

@@ -35,6 +35,7 @@ from opstage.device.requests import Checked, check_request
 from opstage.device.stats import MemoryStats, ModelStats
 from opstage.errors import (
     ClosedError,
+    DeviceLostError,
     InvalidInputError,
     LoadError,
     OpstageError,
@@ -188,6 +189,9 @@ class RemoteExecutor(Served):
             self._counts[_outcome(error)] += 1
             if error is None:
                 self._budget.refill()
+            elif isinstance(error, DeviceLostError) and self._ready:
+                self._ready.kill("losing its GPU")
+                self._ready = None
         elif error is None:
             self._replay.note(call.message)
         call.settle(value, error)

@@ -15,6 +15,12 @@ namespace {
 constexpr size_t kLargest = size_t(1) << 56;
 // Shapes that keep changing would fill the cache with sizes that never come again.
 constexpr size_t kCachePerPeak = 4, kCacheAllowance = 128 << 20;
+
+// Never destroyed: threads may still allocate while the process ends.
+struct OnGpus {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Allocator>> allocators;
+}& on_gpus = *std::make_unique<OnGpus>().release();
 }  // namespace
 
 void Gauge::note(uint64_t level) {
@@ -42,6 +48,24 @@ Block::Block(std::shared_ptr<Account> owner, Extent extent, size_t size)
 
 Block::~Block() {
   if (!process::must_leak(born_)) owner_->release(extent_, size);
+}
+
+std::shared_ptr<Allocator> Allocator::open(std::shared_ptr<Backend> backend, Plugin plugin) {
+  auto allocator = process::make<Allocator>(std::move(backend), std::move(plugin));
+  if (!allocator->gpu) return allocator;
+  std::lock_guard lock(on_gpus.mutex);
+  std::erase_if(on_gpus.allocators, [](auto& weak) { return weak.expired(); });
+  on_gpus.allocators.push_back(allocator);
+  return allocator;
+}
+
+void Allocator::empty_caches_on(const Gpu& gpu) {
+  std::unique_lock lock(on_gpus.mutex);
+  const auto allocators = on_gpus.allocators;
+  lock.unlock();
+  for (auto& weak : allocators) {
+    if (auto allocator = weak.lock(); allocator && allocator->gpu == &gpu) allocator->empty_cache();
+  }
 }
 
 Allocator::Allocator(std::shared_ptr<Backend> backend, Plugin plugin)
@@ -179,7 +203,7 @@ Extent Account::from_source(size_t capacity, uintptr_t stream) {
   void* base = allocator_->take(capacity, stream);
   if (!base) {
     count([](Counters& c) { ++c.retries; });
-    allocator_->empty_cache();
+    allocator_->gpu ? Allocator::empty_caches_on(*allocator_->gpu) : allocator_->empty_cache();
     base = allocator_->take(capacity, stream);
   }
   if (base) {

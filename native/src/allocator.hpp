@@ -72,7 +72,11 @@ class Allocator {
     void (*empty_cache)(int) = nullptr;
   };
 
+  static std::shared_ptr<Allocator> open(std::shared_ptr<Backend> backend, Plugin plugin);
   Allocator(std::shared_ptr<Backend> backend, Plugin plugin);
+
+  // Those of every runtime in the process that uses this GPU.
+  static void empty_caches_on(const Gpu& gpu);
 
   MemoryStats stats();
   void reset_peak();

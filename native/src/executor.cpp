@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "denormals.hpp"
 #include "ort_value.hpp"
 #include "outputs.hpp"
 
@@ -11,6 +12,10 @@ namespace {
 
 using ort::api;
 using ort::OrtValue;
+
+// How ONNX Runtime's versions say that an output does not fit the place that it was given.
+constexpr const char* kMisfits[] = {"OrtValue shape verification failed",
+                                    "OrtValue provided for output", "for output: "};
 
 // The arguments of one Run, kept from run to run so that their storage is too.
 struct Arguments {
@@ -34,6 +39,11 @@ OrtValue* empty_sequence(const Executor::Input& input) {
                              1);
 }
 
+bool borrows_from_gpu(const Job& job) {
+  return std::ranges::any_of(job.inputs, [](auto& i) { return i.value.gpu.has_value(); }) ||
+         std::ranges::any_of(job.outputs, [](auto& o) { return o.target && o.target->gpu; });
+}
+
 }  // namespace
 
 std::shared_ptr<Block> Job::allocate(size_t size, bool on_gpu) {
@@ -45,9 +55,8 @@ Error Job::explain(const Error& reported) const {
   if (says_why) return *error;
   if (refusal) return *refusal;
   const std::string_view message = reported.what();
-  const bool misfit = message.find("OrtValue shape verification failed") != message.npos ||
-                      message.find("OrtValue provided for output") != message.npos ||
-                      message.find("for output: ") != message.npos;
+  const bool misfit = std::ranges::any_of(
+      kMisfits, [&](auto words) { return message.find(words) != message.npos; });
   if (misfit && std::ranges::any_of(outputs, [](auto& o) { return o.target.has_value(); })) {
     std::string given;
     for (const Output& output : outputs) {
@@ -77,6 +86,8 @@ const Stream& Executor::first_stream() {
 void Executor::start(Graph graph) {
   graph_ = std::move(graph);
   needs_gil_ = graph_.wide->needs_gil();
+  denormals_are_zero_ = graph_.wide->denormals_are_zero();
+  if (device->gpu) graph_.outputs_on_gpu = graph_.wide->outputs_on_gpu();
   first_stream();
 }
 
@@ -84,11 +95,13 @@ void Executor::run(Job& job) {
   static const std::string kRun = "run";
   const Span span(device->reports, kRun, identity, *job.lane->stream);
   const Job::Scope scope(job);
+  const Denormals denormals(denormals_are_zero_);
   try {
     if (device->backend->gone()) throw Error("the device is gone");
     device->gpu ? run_and_wait(job) : run_graph(job);
     for (Job::Output& output : job.outputs) ort::unshare(output.value, job);
   } catch (...) {
+    if (device->backend->gone()) throw Error(current_error().what(), Error::Kind::lost);
     const Error error = job.explain(current_error());
     if (error.kind == Error::Kind::memory) {
       device->reports.notify({"memory", identity, 0, std::nullopt, error.what()});
@@ -102,6 +115,9 @@ void Executor::run_and_wait(Job& job) {
   const Gpu::Current current(device->gpu);
   std::exception_ptr failure;
   try {
+    // A tensor's library has only our stream wait for its work. ONNX Runtime copies between that
+    // tensor and the host on the legacy stream, which waits for neither.
+    if (borrows_from_gpu(job)) device->gpu->synchronize(job.lane->stream->handle);
     run_graph(job);
   } catch (...) {
     failure = std::current_exception();

@@ -23,6 +23,7 @@ class Executor {
     std::shared_ptr<ort::Session> wide, narrow;
     std::vector<Input> inputs;
     std::vector<std::string> outputs;
+    std::vector<bool> outputs_on_gpu;  // Empty unless the device is one.
   };
 
   Executor(std::shared_ptr<Device> device, std::shared_ptr<Allocator> allocator, Identity identity,
@@ -62,7 +63,7 @@ class Executor {
 
   const bool bind_streams_;
   Graph graph_;
-  bool needs_gil_ = false;
+  bool needs_gil_ = false, denormals_are_zero_ = false;
   std::shared_ptr<Account> account_;
   std::shared_ptr<Account> host_account_;   // The same, except beside a GPU.
   const std::weak_ptr<Account> remaining_;  // The account, for as long as any block is held.

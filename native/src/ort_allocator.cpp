@@ -76,11 +76,19 @@ void release(OrtAllocator*, void* data) {
   if (!discharge(data)) std::free(data);
 }
 
+uintptr_t allocate_weights(Gpu& gpu, size_t size) {
+  if (const uintptr_t address = gpu.allocate(size)) return address;
+  Allocator::empty_caches_on(gpu);
+  if (const uintptr_t address = gpu.allocate(size)) return address;
+  throw Error("the GPU has no memory left for " + std::to_string(size) +
+              " bytes of weights, even with every cache emptied; unload a model first");
+}
+
 void* allocate_on_gpu(OrtAllocator* self, size_t size) {
   Gpu& gpu = *static_cast<GpuAllocator*>(self)->gpu;
   Job* job = Job::current;
   if (job && job->executor->device->gpu == &gpu) return given(charge(*job, size, true));
-  return given(reinterpret_cast<void*>(gpu.allocate(std::max(size, kAlignment))));
+  return reinterpret_cast<void*>(allocate_weights(gpu, std::max(size, kAlignment)));
 }
 
 void release_on_gpu(OrtAllocator* self, void* data) try {

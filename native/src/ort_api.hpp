@@ -118,6 +118,7 @@
   X(208, ReleaseCUDAProviderOptions, void, (OrtCUDAProviderOptionsV2*))                           \
   X(216, SessionOptionsAppendExecutionProvider, OrtStatus*,                                       \
     (OrtSessionOptions*, const char*, const char* const*, const char* const*, size_t))            \
+  X(225, MemoryInfoGetDeviceType, void, (const OrtMemoryInfo*, int*))                             \
   X(250, CastTypeInfoToOptionalTypeInfo, OrtStatus*,                                              \
     (const OrtTypeInfo*, const OrtOptionalTypeInfo**))                                            \
   X(251, GetOptionalContainedTypeInfo, OrtStatus*, (const OrtOptionalTypeInfo*, OrtTypeInfo**))   \
@@ -131,6 +132,8 @@
   X(271, SetSymbolicDimensions, OrtStatus*, (OrtTensorTypeAndShapeInfo*, const char**, size_t))   \
   X(274, KernelContext_ParallelFor, OrtStatus*,                                                   \
     (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*))                    \
+  X(381, SessionGetMemoryInfoForOutputs, OrtStatus*,                                              \
+    (const OrtSession*, const OrtMemoryInfo**, size_t))                                           \
   X(390, TensorTypeAndShape_HasShape, bool, (const OrtTensorTypeAndShapeInfo*))                   \
   X(414, GetTensorElementTypeAndShapeDataReference, OrtStatus*,                                   \
     (const OrtValue*, int*, const int64_t**, size_t*))
@@ -139,8 +142,9 @@ namespace opstage::ort {
 
 inline constexpr uint32_t kApiVersion = 24;
 inline constexpr int kTensor = 1, kSequence = 2, kMap = 3, kOptional = 6;  // ONNXType
-inline constexpr int kFail = 1;                                            // OrtErrorCode
-inline constexpr int kFatal = 4;                                           // OrtLoggingLevel
+inline constexpr int kGpu = 1;    // OrtMemoryInfoDeviceType
+inline constexpr int kFail = 1;   // OrtErrorCode
+inline constexpr int kFatal = 4;  // OrtLoggingLevel
 
 struct OrtCUDAProviderOptionsV2;
 struct OrtCustomOpDomain;

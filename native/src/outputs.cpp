@@ -40,6 +40,12 @@ const Value& stand_in(Job::Output& output, Job& job) {
 }  // namespace
 
 ort::Owned<ort::OrtValue> place_for(Job::Output& output, Job& job) {
+  // ONNX Runtime would copy it across, and its older versions compare only the sizes as they do.
+  const auto& on_gpu = job.executor->graph().outputs_on_gpu;
+  if (output.target && !on_gpu.empty() && on_gpu[output.index] != output.target->gpu.has_value()) {
+    output.direct = false;
+    return {nullptr, nullptr};
+  }
   if (output.direct) return ort::lend(*output.target);
   if (output.target && output.target->gpu) return ort::lend(stand_in(output, job));
   return {nullptr, nullptr};
@@ -58,6 +64,7 @@ void take(Job::Output& output, ort::OrtValue* given, Job& job) {
 void fill_target(Job::Output& output, Job& job) {
   if (!output.target) return;
   if (!output.direct) copy(*output.target, output.value.data, job);
+  if (output.target->gpu) job.uploads.push_back(output.value.block);
   output.value = {};
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "denormals.hpp"
+
 namespace opstage::ort {
 namespace {
 
@@ -60,6 +62,8 @@ Session::Session(std::shared_ptr<Environment> environment, std::string_view mode
     : parts_(std::make_unique<Parts>()) {
   parts_->environment = std::move(environment);
   parts_->settings = std::move(settings);
+  // Constants are folded on this thread, and the process's first session would leave it changed.
+  const Denormals denormals(denormals_are_zero());
   auto options = make_options(parts_->settings);
   parts_->ops.add(parts_->settings.nodes, parts_->settings.gpu_stream != 0, options.get());
   const OrtEnv* env = parts_->environment->handle;
@@ -76,6 +80,23 @@ Session::Session(std::shared_ptr<Environment> environment, std::string_view mode
 
 OrtSession* Session::handle() const {
   return parts_ ? parts_->session.get() : throw Error("the session is closed");
+}
+
+std::vector<bool> Session::outputs_on_gpu() const {
+  std::vector<const OrtMemoryInfo*> places(get<size_t>(api.SessionGetOutputCount, handle()));
+  check(api.SessionGetMemoryInfoForOutputs(handle(), places.data(), places.size()));
+  std::vector<bool> on_gpu;
+  for (const OrtMemoryInfo* place : places) {
+    int kind = 0;
+    api.MemoryInfoGetDeviceType(place, &kind);
+    on_gpu.push_back(kind == kGpu);
+  }
+  return on_gpu;
+}
+
+bool Session::denormals_are_zero() const {
+  const auto found = parts_->settings.config.find("session.set_denormal_as_zero");
+  return found != parts_->settings.config.end() && found->second == "1";
 }
 
 bool Session::needs_gil() const {

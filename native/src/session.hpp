@@ -43,7 +43,10 @@ class Session {
   OrtSession* handle() const;
   std::vector<std::pair<std::string, Type>> describe(Side side) const;
   Metadata metadata() const;
+  // For each output, whether the graph makes it on the GPU.
+  std::vector<bool> outputs_on_gpu() const;
   bool needs_gil() const;
+  bool denormals_are_zero() const;
   void close() { parts_.reset(); }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "denormals.hpp"
 #include "error.hpp"
 #include "spin.hpp"
 
@@ -19,7 +20,7 @@ bool Stream::inside_work() { return depth > 0; }
 
 Stream::Ticket Stream::push(std::function<void()> work) {
   std::unique_lock lock(mutex_);
-  queue_.push_back(std::move(work));
+  queue_.push_back({std::move(work), Denormals::are_zero()});
   const Ticket ticket = ++pushed_;
   schedule(lock);
   return ticket;
@@ -55,7 +56,8 @@ void Stream::run_front(std::unique_lock<std::mutex>& lock) {
   runner_ = std::this_thread::get_id();
   lock.unlock();
   ++depth;
-  std::exchange(work, nullptr)();
+  const Denormals denormals(work.denormals_are_zero);
+  std::exchange(work.run, nullptr)();
   --depth;
   lock.lock();
   runner_.reset();

@@ -37,13 +37,17 @@ class Stream : public std::enable_shared_from_this<Stream> {
   bool bound = false;  // Set before the stream is shared.
 
  private:
+  struct Work {
+    std::function<void()> run;
+    bool denormals_are_zero;  // As on the thread that pushed it.
+  };
   void run_front(std::unique_lock<std::mutex>& lock);
   void schedule(std::unique_lock<std::mutex>& lock);
 
   const std::shared_ptr<Pool> pool_;
   std::mutex mutex_;
   std::condition_variable progressed_;
-  std::deque<std::function<void()>> queue_;
+  std::deque<Work> queue_;
   Ticket pushed_ = 0;
   std::atomic<Ticket> reached_{0};
   std::optional<std::thread::id> runner_;

@@ -10,6 +10,7 @@ from opstage.blocking import BlockingSession
 from opstage.device.stats import BatchingStatus, Latency, MemoryStats, ModelStats
 from opstage.errors import (
     ClosedError,
+    DeviceLostError,
     InvalidInputError,
     LoadError,
     LoadTimeoutError,
@@ -40,6 +41,7 @@ __all__ = [
     "BlockingSession",
     "ClosedError",
     "Context",
+    "DeviceLostError",
     "InvalidInputError",
     "KernelReport",
     "Latency",

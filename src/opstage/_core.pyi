@@ -125,6 +125,10 @@ class Backend:
         """The GPU's; None for the CPU."""
     def attach_thread(self) -> None:
         """Make the GPU's context this thread's, for good."""
+    def call_in_context(self, function: Callable[[], object]) -> object:
+        """Call it with the GPU's context current."""
+    def probe(self, stream: int) -> None:
+        """Raises if a kernel, perhaps another library's, has ruined the GPU's context."""
     def create_stream(self) -> int: ...
     def bind(self, stream: int) -> None: ...
     def synchronize(self, stream: int) -> None: ...

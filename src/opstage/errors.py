@@ -22,11 +22,15 @@ class InvalidInputError(OpstageError):
 
 
 class RunError(OpstageError):
-    """The graph or one of its ops failed on this request. The model still serves."""
+    """The graph or one of its ops failed on this request."""
 
 
 class OutOfMemoryError(RunError):
     """The request passed the model's `memory_limit`, or the device has no memory left."""
+
+
+class DeviceLostError(RunError):
+    """The GPU has failed, and serves nothing more until the process that uses it has ended."""
 
 
 class WorkerDiedError(RunError):

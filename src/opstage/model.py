@@ -77,6 +77,15 @@ class PinnedModel:
         """The model's own key-value pairs."""
         return dict(self.signature.metadata)
 
+    @property
+    def ready(self) -> bool:
+        """False once it has stopped for good, or its GPU has failed."""
+        return self.why_not_ready is None
+
+    @property
+    def why_not_ready(self) -> str | None:
+        return self._executor.why_not_ready()
+
     async def run(
         self,
         inputs: Inputs,

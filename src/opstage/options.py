@@ -1,9 +1,11 @@
 """The settings that `open_runtime` and `load` take."""
 
+import itertools
 import math
 import numbers
 import operator
 import os
+import platform
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,17 +13,31 @@ import msgspec
 from msgspec.structs import force_setattr
 
 OPTIMIZATION_LEVELS = {"none": 0, "basic": 1, "extended": 2, "all": 99}
-_OWNED_KEYS = (
-    "session.use_env_allocators",
-    "session.load_model_format",
-    "session.save_model_format",
-    "session.use_ort_model_bytes_",
-    "session.optimized_model_external_initializers_",
-    "session.save_external_prepacked_constant_initializers",
-    "session.model_external_initializers_file_folder_path",
-    "session.intra_op",
-    "session.inter_op",
-)
+CPU_PROVIDER = "CPUExecutionProvider"
+DENORMAL_KEY = "session.set_denormal_as_zero"
+_OWNED_KEYS = {
+    "the runtime's models share their threads, which open_runtime(threads=) counts": (
+        "session.intra_op",
+        "session.inter_op",
+        "session.use_per_session_threads",
+        "session.execution_mode",
+    ),
+    "memory is set by memory_limit=, static_shapes= and open_runtime(allocator=)": (
+        "session.use_env_allocators",
+        "session.enable_cpu_mem_arena",
+        "session.enable_mem_pattern",
+    ),
+    "the level is SessionOptions(optimization=)": ("session.graph_optimization_level",),
+    "it reads and saves the model's files": (
+        "session.load_model_format",
+        "session.save_model_format",
+        "session.use_ort_model_bytes_",
+        "session.optimized_model_",
+        "session.save_external_prepacked_constant_initializers",
+        "session.model_external_initializers_file_folder_path",
+    ),
+}
+"""The starts of the configuration keys that are refused, under the reason."""
 _OWNED_CUDA_OPTIONS = ("device_id", "has_user_compute_stream", "user_compute_stream")
 _CUDA_ARENA_OPTIONS = ("gpu_mem_limit", "arena_extend_strategy", "gpu_external_")
 
@@ -42,12 +58,12 @@ class SessionOptions(msgspec.Struct, frozen=True):
                 f"not {self.optimization!r}"
             )
         force_setattr(self, "config", _entries("config", self.config))
-        for key in self.config:
-            if key.startswith(_OWNED_KEYS):
-                raise ValueError(f"opstage sets {key!r} itself; take it out of config")
+        _check_config(self.config)
         providers = map(_provider, as_list("providers", self.providers))
         force_setattr(self, "providers", tuple(providers))
         _check_cuda(dict(self.providers).get("CUDAExecutionProvider", {}))
+        if dict(self.providers).get(CPU_PROVIDER):
+            raise ValueError(f"options for {CPU_PROVIDER} would do nothing; take them out")
 
 
 class Batching(msgspec.Struct, frozen=True):
@@ -143,6 +159,16 @@ def _provider(entry: Any) -> tuple[str, dict[str, str]]:
         case (str(name), options):
             return name, _entries(name, options)
     raise TypeError(f"a provider is a name, or a pair of a name and its options, not {entry!r}")
+
+
+def _check_config(config: Mapping[str, str]) -> None:
+    for key, (reason, starts) in itertools.product(config, _OWNED_KEYS.items()):
+        if key.startswith(starts):
+            raise ValueError(f"opstage sets {key!r} itself: {reason}; take it out of config")
+    if (value := config.get(DENORMAL_KEY, "0")) not in ("0", "1"):
+        raise ValueError(f"{DENORMAL_KEY!r} is '0' or '1'; ONNX Runtime would ignore {value!r}")
+    if value == "1" and platform.machine() != "x86_64":
+        raise ValueError(f"{DENORMAL_KEY!r} works only on x86-64; take it out of config")
 
 
 def _check_cuda(options: Mapping[str, str]) -> None:

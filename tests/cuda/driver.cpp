@@ -22,8 +22,8 @@
 namespace {
 
 enum { kOk, kInvalidValue, kNoMemory, kNoDevice = 100, kNoContext = 201, kBadHandle = 400 };
-constexpr int kIllegalAddress = 700, kNotPermitted = 800;
-constexpr size_t kAddresses = size_t(1) << 36, kLargestBlock = size_t(1) << 30;
+constexpr int kIllegalAddress = 700, kNotPermitted = 800, kNotSupported = 801;
+constexpr size_t kAddresses = size_t(1) << 36;
 
 using Lock = std::unique_lock<std::mutex>;
 using Reached = std::shared_ptr<bool>;
@@ -47,6 +47,7 @@ struct State {
   const uintptr_t first = uintptr_t(
       mmap(nullptr, kAddresses, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   uintptr_t next = first;  // No address is given twice.
+  size_t capacity = size_t(1) << 30;
   std::string faults;
   int sticky = kOk;
   long refused = 0;
@@ -123,6 +124,17 @@ char* storage(uintptr_t address, size_t size) {
   return nullptr;
 }
 
+void copy(uintptr_t to, uintptr_t from, size_t size) {
+  char *target = storage(to, size), *source = storage(from, size);
+  if (target && source && size) memcpy(target, source, size);
+}
+
+size_t bytes_in_use() {
+  size_t sum = 0;
+  for (auto& [_, bytes] : state.blocks) sum += bytes.size();
+  return sum;
+}
+
 }  // namespace
 
 extern "C" {
@@ -134,6 +146,10 @@ int cuDevicePrimaryCtxRetain(intptr_t* context, int gpu) { return *context = gpu
 int cuCtxPushCurrent_v2(intptr_t context) { return contexts.push_back(int(context - 1)), kOk; }
 int cuCtxGetCurrent(intptr_t* context) {
   return *context = contexts.empty() ? 0 : contexts.back() + 1, kOk;
+}
+int cuCtxSetCurrent(intptr_t context) {
+  if (!contexts.empty()) contexts.pop_back();
+  return context ? cuCtxPushCurrent_v2(context) : kOk;
 }
 int cuCtxPopCurrent_v2(intptr_t* context) {
   Lock lock(state.mutex);
@@ -167,6 +183,7 @@ int cuStreamCreate(Stream** made, unsigned) {
 }
 
 int cuStreamSynchronize(Stream* stream) {
+  if (!stream) return in_context(__func__, [](Lock&) { return kOk; });  // The legacy one is idle.
   return on_stream(__func__, stream,
                    [&](Lock& lock) { return await(lock, [&] { return stream->queue.empty(); }); });
 }
@@ -215,7 +232,7 @@ int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
 int cuMemAlloc_v2(uintptr_t* address, size_t size) {
   return in_context(__func__, [&](Lock&) -> int {
     if (size == 0) return fault("cuMemAlloc of nothing", kInvalidValue);
-    if (size > kLargestBlock) return kNoMemory;
+    if (size > state.capacity || size + bytes_in_use() > state.capacity) return kNoMemory;
     *address = std::exchange(state.next, state.next + (size / 256 + 2) * 256);
     state.blocks[*address].assign(size, char(0xcd));
     return kOk;
@@ -229,12 +246,14 @@ int cuMemFree_v2(uintptr_t address) {
   });
 }
 
+// On the legacy stream, which waits for no stream here: all of them are non-blocking.
+int cuMemcpy(uintptr_t to, uintptr_t from, size_t size) {
+  return in_context(__func__, [&](Lock&) { return copy(to, from, size), kOk; });
+}
+
 // It reads even the host's memory as late as it can.
 int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t size, Stream* stream) {
-  return enqueue(__func__, stream, [=](Lock&) {
-    char *target = storage(to, size), *source = storage(from, size);
-    if (target && source && size) memcpy(target, source, size);
-  });
+  return enqueue(__func__, stream, [=](Lock&) { copy(to, from, size); });
 }
 
 int cuMemsetD8Async(uintptr_t to, unsigned char byte, size_t size, Stream* stream) {
@@ -267,9 +286,15 @@ const char* simulated_faults() {
   return (taken = std::exchange(state.faults, "")).c_str();
 }
 
-bool simulated_ruin() {
+int simulated_fault(const char* missing) {
   Lock lock(state.mutex);
-  return state.sticky != kOk;
+  return fault(missing + std::string(" is not simulated"), kNotSupported);
+}
+
+// Sets how many bytes the GPUs have between them, and gives what that was.
+size_t simulated_capacity(size_t bytes) {
+  Lock lock(state.mutex);
+  return std::exchange(state.capacity, bytes);
 }
 
 // How many streams, events and blocks exist, and how many calls met a ruined context.

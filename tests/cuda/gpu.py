@@ -13,6 +13,7 @@ import numpy as np
 import opstage
 from opstage.device.backends import open_backend
 from opstage.device.sessions import open_environment
+from tests.support import X, one_op
 
 HERE = Path(__file__).parent
 SIMULATED = "OPSTAGE_SIMULATED_GPU" in os.environ
@@ -64,6 +65,17 @@ def faults():
     return driver().simulated_faults().decode().splitlines()
 
 
+@contextmanager
+def capacity(size):
+    """For a while, the simulated GPU has only this many bytes."""
+    driver().simulated_capacity.restype = ctypes.c_size_t
+    before = driver().simulated_capacity(ctypes.c_size_t(size))
+    try:
+        yield
+    finally:
+        driver().simulated_capacity(ctypes.c_size_t(before))
+
+
 class Counts(NamedTuple):
     streams: int
     events: int
@@ -91,8 +103,27 @@ def script_op():
     return opstage.build_ops(HERE / "script_op.cpp")
 
 
+def open_gpu(**options):
+    return opstage.open_runtime(device=DEVICE, **options)
+
+
+async def twice(runtime, how, **options):
+    return await runtime.load(one_op("Twice", how=how), ops=[ops()], **options)
+
+
+async def answer(model, x=X):
+    (value,) = (await model.run({model.inputs[0].name: x})).values()
+    return value.tolist()
+
+
 def pause(stream, milliseconds):
     cu("cuLaunchHostFunc", stream, ctypes.CDLL(None).usleep, milliseconds * 1000)
+
+
+def ruin(stream):
+    """Have a kernel that is none of opstage's write to a null address, and wait for it."""
+    ctypes.CDLL(str(ops())).write_to_null(ctypes.c_void_p(stream))
+    assert driver().cuStreamSynchronize(ctypes.c_void_p(stream)) != 0
 
 
 class Tensor:
@@ -102,12 +133,12 @@ class Tensor:
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
 
-    def __init__(self, array, ordinal=ORDINAL):
+    def __init__(self, array, ordinal=ORDINAL, delay_ms=20):
         self.array, self.ordinal = np.array(array, order="K"), ordinal
         with context():
             self.stream = made_by("cuStreamCreate", 1)
             self.address = made_by("cuMemAlloc_v2", self.array.nbytes or 1)
-            pause(self.stream, 20)
+            pause(self.stream, delay_ms)
             self._copy(self.address, self.array.ctypes.data)
 
     def __enter__(self):

@@ -13,22 +13,27 @@ __global__ void add_kernel(float* to, const float* a, const float* b, size_t cou
   for (int i = 0; i < wait_ms; ++i) __nanosleep(1000000);
   for (size_t i = 0; i < count; ++i) to[i] = a[i] + b[i];
 }
-void add(opstage::Stream stream, float* to, const float* a, const float* b, size_t count,
-         int wait_ms) {
-  add_kernel<<<1, 1, 0, cudaStream_t(stream.handle())>>>(to, a, b, count, wait_ms);
+void launch(void* stream, float* to, const float* a, const float* b, size_t count, int wait_ms) {
+  add_kernel<<<1, 1, 0, cudaStream_t(stream)>>>(to, a, b, count, wait_ms);
 }
 #else
-void add(opstage::Stream stream, float* to, const float* a, const float* b, size_t count,
-         int wait_ms) {
+void launch(void* stream, float* to, const float* a, const float* b, size_t count, int wait_ms) {
   auto memory =
       reinterpret_cast<float* (*)(const float*, size_t)>(driver_symbol("simulated_memory"));
-  on_stream(stream.handle(), [=] {
+  on_stream(stream, [=] {
     usleep(wait_ms * 1000);
     float *sum = memory(to, 4 * count), *x = memory(a, 4 * count), *y = memory(b, 4 * count);
     for (size_t i = 0; sum && x && y && i < count; ++i) sum[i] = x[i] + y[i];
   });
 }
 #endif
+
+void add(opstage::Stream stream, float* to, const float* a, const float* b, size_t count,
+         int wait_ms) {
+  launch(stream.handle(), to, a, b, count, wait_ms);
+}
+
+extern "C" void write_to_null(void* stream) { launch(stream, nullptr, nullptr, nullptr, 1, 0); }
 
 void need_context() {
   void* context = nullptr;

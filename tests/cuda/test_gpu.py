@@ -1,32 +1,25 @@
-"""Models on a GPU. test_simulated.py runs these where there is none."""
+"""Models on a GPU. `make test-cuda` runs these where there is none."""
 
 import ctypes
+import re
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace as Namespace
 
 import anyio
 import numpy as np
+import onnx
 import pytest
 
 import opstage
 from opstage import events
 from tests.cuda import gpu
-from tests.support import NEG, Gate, X, model_of, one_op, scale_library, until
+from tests.cuda.gpu import answer, open_gpu, twice
+from tests.support import NEG, Gate, X, model_of, scale_library, until
 
 pytestmark = pytest.mark.gpu
-
-
-def open_gpu(**options):
-    return opstage.open_runtime(device=gpu.DEVICE, **options)
-
-
-async def twice(runtime, how, **options):
-    return await runtime.load(one_op("Twice", how=how), ops=[gpu.ops()], **options)
-
-
-async def answer(model, x=X):
-    (value,) = (await model.run({model.inputs[0].name: x})).values()
-    return value.tolist()
 
 
 @pytest.mark.parametrize(
@@ -136,19 +129,79 @@ async def test_a_pluggable_allocator_gets_the_real_device_and_stream():
 
 
 async def test_a_decoders_cache_stays_on_the_gpu():
-    step = model_of("""g (float[n] past, float[1] token) => (float[m] present, float[1] total) {
-        present = Concat <axis=0> (past, token)  total = ReduceSum(present) }""")
+    step = model_of("""g (float[n] past) => (float[n] present, float[n] scores) {
+        present = demo.Twice(past)  scores = Neg(present) }""")
     async with open_gpu() as runtime:
-        model = await runtime.load(step)
-        with (
-            gpu.Tensor(X) as a,
-            gpu.Tensor(np.zeros(5, "f")) as b,
-            gpu.Tensor(np.zeros(6, "f")) as c,
-        ):
-            first = await model.run({"past": a, "token": [10]}, into={"present": b})
-            second = await model.run({"past": first["present"], "token": [20]}, into={"present": c})
+        model = await runtime.load(step, ops=[gpu.ops()])
+        with gpu.Tensor(X) as a, gpu.Tensor(0 * X) as b, gpu.Tensor(0 * X) as c:
+            first = await model.run({"past": a}, into={"present": b})
+            second = await model.run({"past": first["present"]}, into={"present": c})
             assert second["present"] is c
-            assert (c.tolist(), second["total"].tolist()) == ([0, 1, 2, 3, 10, 20], [36])
+            assert (c.tolist(), second["scores"].tolist()) == ([0, 4, 8, 12], [0, -4, -8, -12])
+
+
+ON_THE_GPU = "g (float[a,b] x) => (float[a,b] y) { y = demo.Twice(x) }"
+ON_THE_CPU = "g (float[a,b] x) => (float[a,b] y) { y = demo.Scale <factor=2.0> (x) }"
+ROWS = np.arange(6, dtype="f").reshape(2, 3)
+
+
+async def load_graph(runtime, graph):
+    return await runtime.load(model_of(graph), ops=[gpu.ops(), scale_library()])
+
+
+@pytest.mark.parametrize(
+    ("graph", "factor"),
+    [
+        pytest.param(ON_THE_GPU, 2, id="a node on the gpu"),
+        pytest.param(ON_THE_CPU, 2, id="a node on the cpu"),
+        pytest.param("g (float[a,b] x) => (float[a,b] x) {}", 1, id="no node"),
+        pytest.param(
+            "g (float[a,b] x) => (float[a,b] x, float[a,b] y) { y = Neg(x) }", 1, id="and a node"
+        ),
+    ],
+)
+class TestATensorThatItsLibraryStillWrites:
+    async def test_is_read_afterwards(self, graph, factor):
+        async with open_gpu() as runtime:
+            model = await load_graph(runtime, graph)
+            with gpu.Tensor(ROWS, delay_ms=200) as x:
+                outputs = await model.run({"x": x})
+            assert outputs[model.outputs[0].name].tolist() == (factor * ROWS).tolist()
+
+    async def test_is_written_afterwards(self, graph, factor):
+        async with open_gpu() as runtime:
+            model = await load_graph(runtime, graph)
+            with gpu.Tensor(0 * ROWS, delay_ms=200) as target:
+                await model.run({"x": ROWS}, into={model.outputs[0].name: target})
+                assert target.tolist() == (factor * ROWS).tolist()
+
+
+@pytest.mark.parametrize("graph", [ON_THE_GPU, ON_THE_CPU], ids=["from gpu", "from cpu"])
+@pytest.mark.parametrize("place", [gpu.Tensor, nullcontext], ids=["to gpu", "to cpu"])
+async def test_a_target_must_have_the_outputs_shape_wherever_each_is(graph, place):
+    async with open_gpu() as runtime:
+        model = await load_graph(runtime, graph)
+        for shape in (3, 2), (2, 2), (2, 4):
+            complaint = re.escape(f"into['y'] has the shape {shape}")
+            with (
+                place(np.zeros(shape, "f")) as target,
+                pytest.raises(opstage.InvalidInputError, match=complaint),
+            ):
+                await model.run({"x": ROWS}, into={"y": target})
+        with place(0 * ROWS) as target:
+            await model.run({"x": ROWS}, into={"y": target})
+            assert target.tolist() == (2 * ROWS).tolist()
+
+
+async def test_outputs_that_no_node_makes_and_those_that_are_no_tensors_arrive():
+    graph = model_of("""g (float[n] x, string[1] s) => (float[2] w, string[1] s, seq(float) q)
+        <float[2] w = {1, 2}> { q = SequenceConstruct(x, x) }""")
+    async with open_gpu() as runtime:
+        model = await runtime.load(graph)
+        with gpu.Tensor(np.zeros(2, "f")) as w:
+            outputs = await model.run({"x": X, "s": ["a"]}, into={"w": w})
+            assert (w.tolist(), outputs["s"].tolist()) == ([1, 2], ["a"])
+            assert np.array_equal(outputs["q"], [X, X])
 
 
 async def test_a_target_on_the_gpu_may_be_an_input_and_may_stand_for_one():
@@ -180,7 +233,7 @@ async def test_a_tensor_that_does_not_fit_is_refused(array, ordinal, complaint):
 
 
 async def test_targets_that_overlap_or_have_the_wrong_size_are_refused():
-    graph = model_of("g (float[n] x) => (float[n] y, float[n] z) { y = Neg(x)  z = Abs(x) }")
+    graph = model_of("g (float[n] x) => (float[n] y, float[n] z) { y = Neg(x)  z = Neg(y) }")
     async with open_gpu() as runtime:
         model = await runtime.load(graph)
         with gpu.Tensor(X) as target:
@@ -233,28 +286,73 @@ async def test_the_loops_thread_is_left_with_no_context():
         assert gpu.made_by("cuCtxGetCurrent") == 0
 
 
-async def crash():
+@pytest.mark.parametrize(
+    ("providers", "complaint"),
+    [
+        (["TensorrtExecutionProvider"], "does not support Tensorrt.*take it out"),
+        (["CPUExecutionProvider", "CUDAExecutionProvider"], "cannot come first.*device='cpu'"),
+    ],
+)
+async def test_a_provider_that_would_not_be_used_is_refused(providers, complaint):
+    usual = opstage.SessionOptions(providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
     async with open_gpu() as runtime:
-        model, other = await twice(runtime, "crash"), await twice(runtime, "sum")
-        await answer(other)
-        with pytest.raises(opstage.RunError, match=r"CUDA_ERROR_ILLEGAL_ADDRESS|CUDA failure"):
-            await answer(model)
-        before = gpu.SIMULATED and gpu.counts()
-        with pytest.raises(opstage.RunError, match="the device is gone"):
-            await answer(other)
-        with pytest.raises(opstage.LoadError, match="the device is gone"):
-            await runtime.load(NEG)
-    assert before == (gpu.SIMULATED and gpu.counts()), "the lost device was called"
-    with pytest.raises(opstage.LoadError, match="only a new process"):
-        async with open_gpu():
-            pass
-    async with opstage.open_runtime() as runtime:
-        assert await answer(await runtime.load(NEG)) == [0, -1, -2, -3]
+        with pytest.raises(opstage.LoadError, match=complaint):
+            await runtime.load(NEG, session=opstage.SessionOptions(providers=providers))
+        assert await answer(await runtime.load(NEG, session=usual)) == [0, -1, -2, -3]
 
 
-def test_a_kernel_that_ruins_the_context_fails_every_request_and_hangs_nothing():
-    code = "import anyio, tests.cuda.test_gpu as t; anyio.run(t.crash)"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=gpu.HERE.parents[1])
+@pytest.mark.skipif(not gpu.SIMULATED, reason="it would have to fill a real GPU")
+async def test_every_runtimes_cache_is_emptied_before_memory_is_said_to_have_run_out():
+    large = np.ones(4 << 20, "f")
+    heavy = onnx.load_from_string(model_of("g () => (float[n] y) { y = demo.Twice(w) }"))
+    heavy.graph.initializer.append(onnx.numpy_helper.from_array(large, "w"))
+    load = partial(opstage.Runtime.load, source=heavy.SerializeToString(), ops=[gpu.ops()])
+    async with open_gpu() as first, open_gpu() as second:
+        ours, theirs = await first.load(NEG), await second.load(NEG)
+        with gpu.capacity(int(2.75 * large.nbytes)):
+            for model in ours, theirs:
+                await model.run({"x": large})
+                assert (await model.memory_stats()).reserved_bytes == 2 * large.nbytes
+            await load(first), await load(first)
+            with pytest.raises(opstage.LoadError, match=r"no memory left.*every cache emptied"):
+                await load(first)
+
+
+async def test_a_tensor_is_exported_with_its_own_gpu_current():
+    class Picky(gpu.Tensor):
+        def __dlpack__(self, *, stream):
+            assert gpu.made_by("cuCtxGetCurrent") == gpu.made_by(
+                "cuDevicePrimaryCtxRetain", gpu.ORDINAL
+            )
+            return super().__dlpack__(stream=stream)
+
+    async with open_gpu() as runtime:
+        with Picky(X) as x:
+            assert await answer(await runtime.load(NEG), x) == [0, -1, -2, -3]
+
+
+async def test_pytorch_is_told_which_gpu_is_current(monkeypatch):
+    """It goes by a note of its own while no context exists on the GPU that it last chose."""
+    chosen = [None]
+
+    @contextmanager
+    def device(ordinal):
+        chosen.append(ordinal)
+        yield
+        chosen.pop()
+
+    class Tensor(gpu.Tensor):
+        def __dlpack__(self, *, stream):
+            if chosen[-1] != self.ordinal:
+                raise BufferError("the tensor is not on the current device")
+            return super().__dlpack__(stream=stream)
+
+    torch = Namespace(cuda=Namespace(device=device), is_tensor=lambda v: isinstance(v, Tensor))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    async with open_gpu() as runtime:
+        with Tensor(X) as x:
+            assert await answer(await runtime.load(NEG), x) == [0, -1, -2, -3]
+    assert chosen == [None]
 
 
 if not gpu.SIMULATED:

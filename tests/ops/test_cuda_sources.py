@@ -40,6 +40,18 @@ async def test_a_cuda_source_links_with_a_c_one_and_each_gets_its_own_flags(tmp_
 
 
 @needs_nvcc
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [([], [True, True]), (["-gencode", "arch=compute_90,code=sm_90"], [False, True])],
+)
+def test_kernels_are_built_for_every_gpu_unless_the_flags_choose(tmp_path, flags, wanted):
+    (source := tmp_path / "empty.cu").write_text("__global__ void nothing() {}")
+    library = opstage.build_ops(source, ["--no-compress", *flags]).read_bytes()
+    assert [f"-arch sm_{number} ".encode() in library for number in (80, 90)] == wanted
+
+
+@needs_nvcc
 def test_a_name_that_nvcc_would_hand_to_a_shell_is_refused(tmp_path):
     (source := tmp_path / "$HOME.cu").write_text(SOURCE)
     with pytest.raises(opstage.LoadError, match=r"shell expand.*\$HOME\.cu"):

@@ -81,7 +81,7 @@ Handle<Allocator> make_allocator(nb::handle backend, Handle<Library>* library,
   };
   take(plugin.alloc), take(plugin.free), take(plugin.stats);
   take(plugin.reset_peak), take(plugin.empty_cache);
-  return {process::make<Allocator>(backend_of(backend), std::move(plugin))};
+  return {Allocator::open(backend_of(backend), std::move(plugin))};
 }
 
 nb::list notices(Device& device) {
@@ -121,6 +121,15 @@ void bind_devices(nb::module_& module) {
       .def("attach_thread",
            [](BackendObject& self) {
              if (self.gpu) self.gpu->attach_thread();
+           })
+      .def("call_in_context",
+           [](BackendObject& self, nb::callable function) {
+             const Gpu::Current current(self.gpu);
+             return function();
+           })
+      .def("probe",
+           [](BackendObject& self, uintptr_t stream) {
+             if (self.gpu) without_gil([&] { self.gpu->record(stream); });
            })
       .def("create_stream", forward(&Backend::create_stream))
       .def("bind", forward(&Backend::bind))

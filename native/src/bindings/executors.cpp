@@ -29,6 +29,7 @@ nb::object to_exception(const Error& error, const Executor& executor) {
   using Kind = Error::Kind;
   const char* name = error.kind == Kind::memory      ? "OutOfMemoryError"
                      : error.kind == Kind::input     ? "InvalidInputError"
+                     : error.kind == Kind::lost      ? "DeviceLostError"
                      : error.kind == Kind::cancelled ? "ClosedError"
                                                      : "RunError";
   const std::string message = "model '" + executor.identity.model + "': " + error.what();

@@ -40,6 +40,7 @@ _JSON_SIZE = b"inference-header-content-length"
 _STATUSES: dict[type[Exception], int] = {
     errors.OverloadedError: 503,
     errors.ClosedError: 503,
+    errors.DeviceLostError: 503,
     errors.WorkerDiedError: 500,
     errors.OutOfMemoryError: 500,
     errors.OpstageError: 400,
@@ -162,7 +163,7 @@ class App:
 
     async def _model_ready(self, scope: Scope, receive: Receive, target: str) -> Answer:
         model = self._model(target)
-        ready = not _why_stopped(model)
+        ready = model.ready
         return json_answer({"name": model.name, "ready": ready}, 200 if ready else 503)
 
     async def _model_metadata(self, scope: Scope, receive: Receive, target: str) -> Answer:
@@ -186,7 +187,7 @@ class App:
             reason = self.folder.problems.get(name, "") if self.folder else ""
             if name in runtime:
                 entry["version"] = str(runtime[name].version)
-                stopped = _why_stopped(runtime[name])
+                stopped = runtime[name].why_not_ready
                 entry["state"], reason = "UNAVAILABLE" if stopped else "READY", stopped or reason
             else:
                 reason = reason or "unloaded"
@@ -271,18 +272,14 @@ def asgi_app(
 
 
 def check_ready(runtime: Runtime) -> None:
-    """Raise `ClosedError` if the runtime has closed, or one of its models has stopped for good.
+    """Raise `ClosedError` if the runtime has closed, or one of its models is not ready.
 
     No worker is asked, so one that is busy does not hold up a probe.
     """
     runtime._stage.system.check()
     for name in runtime:
-        if why := _why_stopped(runtime[name]):
+        if why := runtime[name].why_not_ready:
             raise errors.ClosedError(why)
-
-
-def _why_stopped(model: Model) -> str | None:
-    return model._executor.refusal
 
 
 def _refusal(error: Exception) -> Answer:

@@ -1,40 +1,22 @@
-"""The CUDA back end on a simulated driver. A process has one driver, so each test starts one."""
+"""What is refused on the way to a GPU. A process has one driver, so a test of it starts one."""
 
 import os
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import opstage
-from opstage.device.sessions import engine_library
-from tests.cuda.gpu import HERE
+from tests.cuda.gpu import HERE, SIMULATED
+from tests.cuda.simulator import build_driver
 from tests.support import NEG
 
 ROOT = HERE.parents[1]
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-
-
-@pytest.fixture(scope="module")
-def simulator(tmp_path_factory):
-    """The environment of a process that has the simulated driver and provider."""
-    folder = tmp_path_factory.mktemp("simulator")
-    (capi := folder / "onnxruntime" / "capi").mkdir(parents=True)
-    (capi.parent / "__init__.py").touch()
-    (capi / "build_and_package_info.py").write_text("cuda_version = '0.0'")
-    driver = folder / "libcuda.so.1"
-    compile = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-pthread", "-o"]
-    subprocess.run([*compile, driver, HERE / "driver.cpp", "-Wl,-soname,libcuda.so.1"], check=True)
-    provider = [HERE / "provider.cpp", f"-I{ROOT}/native/src", f'-DENGINE="{engine_library()}"']
-    subprocess.run([*compile, capi / "libonnxruntime.so", *provider, driver, "-ldl"], check=True)
-    first = {
-        name: os.pathsep.join(filter(None, (str(folder), os.environ.get(name))))
-        for name in ("PYTHONPATH", "LD_LIBRARY_PATH")
-    }
-    return os.environ | first | {"OPSTAGE_SIMULATED_GPU": "1", "CUDA_VISIBLE_DEVICES": "0,1"}
 
 
 def python(environment, *arguments):
@@ -45,19 +27,12 @@ def python(environment, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("file", ["cuda/test_gpu.py", "device/test_conformance.py"])
-@pytest.mark.parametrize(
-    "loop",
-    [
-        pytest.param([], id="trio"),
-        pytest.param(
-            ["-o", "trio_mode=false", "--anyio-mode=auto"], id="others", marks=pytest.mark.slow
-        ),
-    ],
-)
-def test_the_gpu_tests_pass(simulator, file, loop):
-    report = python(simulator, "-m", "pytest", "-q", "-m", "gpu", f"tests/{file}", *loop)
-    assert re.match(r"\d+ passed(, \d+ deselected)? in", report.splitlines()[-1])
+@pytest.fixture(scope="module")
+def simulator(tmp_path_factory):
+    """The environment of a process that has the simulated driver, and nothing above it."""
+    build_driver(folder := tmp_path_factory.mktemp("driver"))
+    simulated = {"OPSTAGE_SIMULATED_GPU": "1", "CUDA_VISIBLE_DEVICES": "0,1"}
+    return os.environ | simulated | {"LD_LIBRARY_PATH": str(folder)}
 
 
 @pytest.mark.parametrize(
@@ -100,16 +75,22 @@ def test_a_missing_driver_is_named(tmp_path):
     [
         ({"CUDA_VISIBLE_DEVICES": ""}, "cuda:0", "no such GPU: the NVIDIA driver sees 0"),
         ({}, "cuda:2", "no such GPU: the NVIDIA driver sees 2"),
-        ({"PYTHONPATH": os.environ.get("PYTHONPATH", "")}, "cuda:0", "provider.*onnxruntime-gpu"),
-        (
-            {"SIMULATED_PROVIDER_FAILURE": "libcublas.so.13: cannot open"},
-            "cuda:0",
-            "libcublas.so.13: cannot open.*pip install",
-        ),
+        ({}, "cuda:0", "provider.*onnxruntime-gpu"),
     ],
 )
 def test_a_missing_gpu_or_provider_is_named(simulator, changes, device, expected):
     assert re.search(expected, complaint(simulator | changes, device))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not SIMULATED, reason="a real library may be installed in many places")
+@pytest.mark.parametrize("library", ["libcublas.so", "libcudnn.so"])
+def test_a_missing_library_is_named_when_the_runtime_opens(tmp_path, library):
+    (mock,) = Path(os.environ["LD_LIBRARY_PATH"]).glob(f"{library}*")
+    for name in library, mock.name:
+        (tmp_path / name).write_text("It hides a real one, and cannot be opened.")
+    said = complaint(os.environ | {"LD_LIBRARY_PATH": f"{tmp_path}:{mock.parent}"}, "cuda:0")
+    assert re.search(f"{mock.name}.*pip install", said, re.S)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "cuda:x", "CUDA:0", "cuda:0\n"])
