@@ -1,6 +1,7 @@
 """Batch many real models, and count those that are proved, tried, refused and wrong.
 
-It fails if any answer is wrong, or if fewer than 90% of the sound models join.
+It fails if any answer is wrong, if fewer than 90% of the sound models join, or if a quantized
+model does not join with `allow_inexact=True`.
 """
 
 import argparse
@@ -34,6 +35,5 @@ async def survey(only: re.Pattern[str], folder: Path | None) -> str | None:
         if not results:
             return f"no model's name matches {only.pattern!r}"
         report.summarize(results)
-        if only.search("minilm_quantized.public"):
-            await inexact.measure(runtime)
-    return report.failure(results)
+        stopped = await inexact.measure(runtime) if only.search("minilm_quantized.public") else None
+    return report.failure(results) or stopped

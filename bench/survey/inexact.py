@@ -25,7 +25,8 @@ def cosine(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.vecdot(one, other) / np.linalg.norm(one, axis=-1) / np.linalg.norm(other, axis=-1)
 
 
-async def measure(runtime: opstage.Runtime) -> None:
+async def measure(runtime: opstage.Runtime) -> str | None:
+    """Print the cosines, or return why there are none."""
     path, requests = harness.minilm("onnx/model_quantized.onnx"), texts()
     alone = await runtime.load(path)
     batching = opstage.Batching(pad="sequence_length", allow_inexact=True)
@@ -34,14 +35,17 @@ async def measure(runtime: opstage.Runtime) -> None:
         [answer["last_hidden_state"][0] for answer in await ask(model, requests)]
         for model in (alone, batched)
     ]
+    status = (await batched.stats()).batching
+    if status.padding != "passed":
+        return f"the quantized MiniLM was not joined and padded with allow_inexact: {status.cause}"
     pairs = list(zip(solos, answers, strict=True))
     cosines = {
         "a text's mean embedding": [cosine(one.mean(0), other.mean(0)) for one, other in pairs],
         "one token's vector": np.concatenate([cosine(*pair) for pair in pairs]),
     }
-    status = (await batched.stats()).batching
     harness.print_table(
-        f"Quantized MiniLM with allow_inexact ({status.state}, padding {status.padding})",
+        "Quantized MiniLM with allow_inexact",
         ("cosine of batched to solo", "lowest", "median"),
         [(name, f"{np.min(v):.4f}", f"{np.median(v):.4f}") for name, v in cosines.items()],
     )
+    return None
