@@ -125,7 +125,8 @@ class Flow(Context):
             made = CONTROL[key](step, self) if key in CONTROL else RULES[key](step)
         except WrongRank:
             return [step.lost(Marks(fails=True) | step.doubts("is given the wrong rank"))] * count
-        except (Unproved, LookupError, ValueError):  # A branch that never runs may make no sense.
+        except (Unproved, ArithmeticError, LookupError, TypeError, ValueError):
+            # The others are from nodes that make no sense, as in a branch that never runs.
             self.harmless &= key not in CONTROL
             return [_unknown_op(step) if key in CONTROL else _uncovered(step)] * count
         facts = [step.settle(fact) for fact in (made if isinstance(made, list) else [made])]

@@ -214,7 +214,7 @@ class Step:
                 if not of_dim.sized:
                     sized = cause._replace(sized=self.label)
                     shape[axis] = derived("size", dim, low=0, marks=sized)
-                marks |= of_dim._replace(counts=False) | cause
+                marks |= of_dim._replace(counts=False, sized="") | cause
             elif of_dim.varies or axis == fact.axis:
                 marks |= Marks(doubt=of_dim.doubt) | self.doubts()
                 if not is_plain_count(dim) and not of_dim.doubt:

@@ -30,7 +30,8 @@ def _windows(step: Step, sizes: Shape, kernel: Sequence[Dim]) -> list[Dim]:
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         room = size + pads[axis] + pads[rank + axis] - (kernel[axis] - 1) * dilations[axis] - 1
         if mode.startswith("SAME"):
-            count = ceil_divide(size, stride)
+            # ONNX Runtime's pooling pads too little for a dilated kernel.
+            count = ceil_divide(size, stride) if dilations[axis] == 1 else step.some_size()
         elif not step.attribute("ceil_mode") or stride == 1:
             count = floor_divide(room, stride) + 1
         elif isinstance(room, int):
@@ -48,12 +49,8 @@ def _conv(step: Step) -> Fact:
     image = step.shape(0, rank=len(weights))
     shape = (image[0], weights[0], *_windows(step, image[2:], weights[2:]))
     per_image = {"DeformConv": (0, 2, 4), "FusedConv": (0, 3)}.get(step.op, (0,))
-    dtype = TensorProto.INT32 if step.op == "ConvInteger" else None
-    return step.carry(shape, _images(step, *per_image), dtype)
-
-
-def _images(step: Step, *indices: int) -> dict[int, Route]:
-    return {index: [0] for index in indices if step.has(index)}
+    routes: dict[int, Route] = {index: [0] for index in per_image if step.has(index)}
+    return step.carry(shape, routes, TensorProto.INT32 if step.op == "ConvInteger" else None)
 
 
 @rule("ConvTranspose")

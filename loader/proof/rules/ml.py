@@ -54,7 +54,8 @@ def _classifier(step: Step) -> list[Fact]:
 def _regressor(step: Step) -> Fact:
     count, routes = _examples(step)
     targets = step.attribute("targets") or step.attribute("n_targets") or 1
-    return step.carry((count, targets), routes, TensorProto.FLOAT)
+    dtype = None if step.op == "TreeEnsemble" else TensorProto.FLOAT
+    return step.carry((count, targets), routes, dtype)
 
 
 @rule(ml="FeatureVectorizer")
