@@ -204,7 +204,10 @@ class Step:
         """Hold a rule's result to what `Fact` promises, so that an oversight ends in doubt."""
         if fact.items is not None or fact.shape is None:
             return fact
-        shape, marks = list(fact.shape), fact.marks
+        shape = list(fact.shape)
+        if fact.marks.sized:  # If its elements become a size again, that is another node's doing.
+            fact = replace(fact, marks=fact.marks._replace(sized=""))
+        marks = fact.marks
         for axis, dim in enumerate(shape):
             of_dim = marks_of(dim)
             if axis == fact.axis and per_row(dim) is not None:

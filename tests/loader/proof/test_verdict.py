@@ -50,7 +50,7 @@ def test_piper_is_refused_because_its_length_depends_on_the_data():
     model = skeleton(piper())
     with pytest.raises(LoadError, match=r"shared=\['scales'\]"):
         verdict(model)
-    with pytest.raises(LoadError, match="size of output 'output' depends on the data"):
+    with pytest.raises(LoadError, match="output 'output' depends on the data, through Range"):
         verdict(model, shared=["scales"], allow_inexact=True)
 
 
