@@ -4,8 +4,8 @@
 
 #include <type_traits>
 
-#include "../native/src/ort_api.hpp"
-#include "../native/src/ort_elements.hpp"
+#include "../native/src/ort/api.hpp"
+#include "../native/src/ort/elements.hpp"
 
 namespace ours = opstage::ort;
 

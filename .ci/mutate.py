@@ -28,37 +28,37 @@ class Mutation(NamedTuple):
 
 MUTATIONS = {
     "free before join: ops go before their background work": Mutation(
-        "device/engine.py",
+        "device/resources.py",
         {"self.core.join()": "self.core.join(); [node.destroy() for node in self.nodes]"},
         "tests/actors/test_shutdown.py -k background_work",
     ),
     "free before join: streams go before their work": Mutation(
-        "device/engine.py",
+        "device/resources.py",
         {"stream.join()": "pass"},
         "tests/actors/test_shutdown.py -k background_work",
     ),
     "free before join: nothing waits for a run past the deadline": Mutation(
-        "device/engine.py",
+        "device/resources.py",
         {"self.core.join()": "pass"},
         "tests/actors/test_shutdown.py -k frees_nothing",
     ),
     "skip the digest check: a package's files": Mutation(
-        "loader/archive.py",
+        "loader/packages/archive.py",
         {"(digest.hexdigest(), size) != (entry.sha256, entry.size)": "size != entry.size"},
         "tests/loader/test_package.py -k verified",
     ),
     "skip the digest check: trust": Mutation(
-        "loader/package.py",
+        "loader/packages/package.py",
         {"if untrusted:": "if untrusted and not allowed:"},
         "tests/loader/test_package.py -k trust",
     ),
     "skip the digest check: a static kernel": Mutation(
-        "loader/kernels.py",
+        "loader/static/kernels.py",
         {"hashlib.sha256(data).hexdigest() != manifest.sha256": "False"},
         "tests/packages/test_reselect.py -k rejected",
     ),
     "share a registry": Mutation(
-        "loader/registry.py",
+        "loader/ops/registry.py",
         {
             "Offer] = {}": "Offer] = globals().setdefault('shared', {})",
             "if first is not offer:": "if False:",
@@ -66,7 +66,7 @@ MUTATIONS = {
         "tests/ops/test_libraries.py -k one_name",
     ),
     "drop a waiter's deadline: a load's timeout": Mutation(
-        "src/opstage/versions.py",
+        "actors/versions.py",
         {"move_on_after(options.timeout)": "move_on_after(None)"},
         "tests/actors/test_loader.py -k times_out_alone",
     ),
@@ -76,7 +76,7 @@ MUTATIONS = {
         "tests/actors/test_loader.py -k last_waiter",
     ),
     "drop a waiter's deadline: an ask cannot be cancelled": Mutation(
-        "actors/kernel.py",
+        "actors/base/actor.py",
         {"await wakeup.park(reply)": "with anyio.CancelScope(shield=1): await wakeup.park(reply)"},
         "tests/properties/test_leases.py",
     ),
@@ -114,8 +114,15 @@ def main(words):
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "opstage")
-        unwanted = shutil.ignore_patterns(".*", "build", "dist", "__pycache__", "_core.*.so")
-        shutil.copytree(ROOT, copy, symlinks=True, ignore=unwanted)
+        unwanted = shutil.ignore_patterns(".*", "dist", "__pycache__", "_core.*.so")
+        shutil.copytree(
+            ROOT,
+            copy,
+            symlinks=True,
+            ignore=lambda at, names: (
+                unwanted(at, names) | ({"build"} if at == str(ROOT) else set())
+            ),
+        )
         shutil.copy(_core.__file__, copy / "src" / "opstage")
         (copy / "src" / "sitecustomize.py").write_text(SITE)
         for name, mutation in chosen.items():

@@ -9,18 +9,18 @@ import msgspec
 
 from opstage import _core
 from opstage.actors import events
+from opstage.actors.base.actor import Actor, Message, Reply, handles
+from opstage.actors.base.supervisor import Supervisor
+from opstage.actors.executor.messages import GetMemoryStats, ModelSpec
 from opstage.actors.isolation.workers import Workers
-from opstage.actors.kernel import Actor, Message, Reply, handles
 from opstage.actors.loader import AcquireLibrary, Lease, Loader, ReleaseLease
-from opstage.actors.messages import GetMemoryStats, ModelSpec
 from opstage.actors.pause import Pauser
-from opstage.actors.system import System
 from opstage.device.backends import open_backend
-from opstage.device.engine import Engine
-from opstage.device.sessions import open_environment
+from opstage.device.ort.sessions import open_environment
+from opstage.device.resources import Resources
 from opstage.device.stats import MemoryStats
 from opstage.errors import LoadError
-from opstage.loader.bundle import Bundle, Library, read_bundle
+from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
 from opstage.options import PluggableAllocator
 
 _STREAM_EVENTS = {
@@ -32,10 +32,10 @@ _STREAM_EVENTS = {
 }
 
 
-class ShutDownEngine(Message[None], frozen=True):
+class ShutDown(Message[None], frozen=True):
     """Answered once its streams, sessions, ops and memory are gone."""
 
-    engine: Engine
+    engine: Resources
     model: str
     version: int
 
@@ -58,14 +58,14 @@ class Device(Actor):
 
     def __init__(
         self,
-        system: System,
+        supervisor: Supervisor,
         loader: Loader,
         device: str | _core.Backend,
         threads: int,
         plugin: PluggableAllocator | None,
         bundle: Bundle | None = None,
     ) -> None:
-        super().__init__(system, "the device")
+        super().__init__(supervisor, "the device")
         self.name = device
         self.threads = threads
         self.plugin = plugin
@@ -75,42 +75,42 @@ class Device(Actor):
         self._loader = loader
         self._lease: Lease | None = None
         self._closers: list[Callable[[], None]] = []
-        self._engines: set[Engine] = set()
+        self._engines: set[Resources] = set()
         self._watchers: dict[Callable[[], None], None] = {}
 
     async def set_up(self) -> None:
         hooks = await self._load_allocator(self.plugin) if self.plugin else []
         with anyio.CancelScope(shield=True):
-            await self.system.offload(partial(self._open, hooks))
-        self.pauser = Pauser(self.system, self.core)
-        self.system.wakeup.on_signal = self._on_signal
+            await self.supervisor.offload(partial(self._open, hooks))
+        self.pauser = Pauser(self.supervisor, self.core)
+        self.supervisor.wakeup.on_signal = self._on_signal
 
     async def tear_down(self) -> None:
-        with anyio.CancelScope(deadline=self.system.deadline()):
-            await self.system.offload(self._close)
+        with anyio.CancelScope(deadline=self.supervisor.deadline()):
+            await self.supervisor.offload(self._close)
             if self._lease:
                 await self._loader.ask(ReleaseLease(self._lease))
 
-    def new_engine(self, spec: ModelSpec) -> Engine:
+    def new_engine(self, spec: ModelSpec) -> Resources:
         static = spec.static_shapes is not None
         core = _core.Executor(
             self.core, self.allocator, spec.name, spec.version, spec.memory_limit, static
         )
-        self._engines.add(engine := Engine(self.backend, core))
+        self._engines.add(engine := Resources(self.backend, core))
         return engine
 
     def watch(self, callback: Callable[[], None]) -> None:
         """Call this soon, and then whenever any run ends, until it is unwatched."""
         self._watchers[callback] = None
         self.core.loud = True
-        self.system.wakeup.post(lambda: None)
+        self.supervisor.wakeup.post(lambda: None)
 
     def unwatch(self, callback: Callable[[], None]) -> None:
         self._watchers.pop(callback, None)
         self.core.loud = bool(self._watchers)
 
-    @handles(ShutDownEngine)
-    def _shut_down(self, message: ShutDownEngine, reply: Reply[None]) -> None:
+    @handles(ShutDown)
+    def _shut_down(self, message: ShutDown, reply: Reply[None]) -> None:
         engine, model, post = message.engine, (message.model, message.version), self._wakeup.post
 
         def report(step: str, stream: _core.Stream, failure: str) -> None:
@@ -118,19 +118,19 @@ class Device(Actor):
 
         def released(held: int) -> None:
             self._engines.discard(engine)
-            self.system.events.emit(events.MemoryReleased(*model, held))
+            self.supervisor.events.emit(events.MemoryReleased(*model, held))
 
         def shut_down() -> None:
             engine.shut_down(report)
             if not post(partial(released, engine.core.memory_stats()["allocated_bytes"])):
                 self.core.drain()  # The loop has gone, and these requests hold their inputs.
 
-        self.system.in_thread(shut_down, self.hand_over(reply))
+        self.supervisor.in_thread(shut_down, self.hand_over(reply))
 
     @handles(GetMemoryStats)
     def _memory_stats(self, _: GetMemoryStats, reply: Reply[MemoryStats]) -> None:
         weights = sum(engine.weight_bytes for engine in self._engines)
-        self.system.in_thread(
+        self.supervisor.in_thread(
             lambda: msgspec.structs.replace(
                 MemoryStats(**self.allocator.stats()), weight_bytes=weights
             ),
@@ -139,11 +139,11 @@ class Device(Actor):
 
     @handles(ResetPeakMemory)
     def _reset_peak(self, _: ResetPeakMemory, reply: Reply[None]) -> None:
-        self.system.in_thread(self.allocator.reset_peak, reply)
+        self.supervisor.in_thread(self.allocator.reset_peak, reply)
 
     @handles(EmptyCache)
     def _empty_cache(self, _: EmptyCache, reply: Reply[None]) -> None:
-        self.system.in_thread(self.allocator.empty_cache, reply)
+        self.supervisor.in_thread(self.allocator.empty_cache, reply)
 
     def _on_signal(self) -> None:
         self.core.drain()  # Its callers wake later, so a run's events come before its answer.
@@ -162,13 +162,13 @@ class Device(Actor):
             event = events.StreamFailed(model, version, stream, key, failure)
         else:
             event = _STREAM_EVENTS[kind](model, version, stream, key)
-        self.system.events.emit(event)
+        self.supervisor.events.emit(event)
 
     async def _load_allocator(self, plugin: PluggableAllocator) -> list[int]:
         read = partial(read_bundle, Library(plugin.path))
-        self.bundle = bundle = self.bundle or await self.system.offload(read)
+        self.bundle = bundle = self.bundle or await self.supervisor.offload(read)
         self._lease = lease = await self._loader.ask(AcquireLibrary(bundle))
-        hooks = await self.system.offload(
+        hooks = await self.supervisor.offload(
             lambda: [lease.handle.symbol(name) if name else 0 for name in plugin.symbols]
         )
         for name, address in zip(plugin.symbols, hooks, strict=True):

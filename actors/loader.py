@@ -7,13 +7,13 @@ import anyio
 import msgspec
 
 from opstage import _core
+from opstage.actors.base.actor import Actor, Message, Reply, handles
+from opstage.actors.base.supervisor import Supervisor
 from opstage.actors.events import LibraryLoaded, LibraryUnloaded
-from opstage.actors.kernel import Actor, Message, Reply, handles
-from opstage.actors.system import System
 from opstage.errors import LoadError
-from opstage.loader.bundle import Bundle
-from opstage.loader.library import Key, OpenLibrary, key_of, open_library, resident
-from opstage.loader.probe import Attempt
+from opstage.loader.libraries.bundle import Bundle
+from opstage.loader.libraries.library import Key, OpenLibrary, key_of, open_library, resident
+from opstage.loader.libraries.probe import Attempt
 
 
 class Lease(msgspec.Struct, frozen=True):
@@ -86,8 +86,8 @@ class _Entry:
 class Loader(Actor):
     """No library's code runs in a handler: opening and closing happen on threads."""
 
-    def __init__(self, system: System) -> None:
-        super().__init__(system, "the loader")
+    def __init__(self, supervisor: Supervisor) -> None:
+        super().__init__(supervisor, "the loader")
         self._entries: dict[Key, _Entry] = {}
         self._stayed: dict[Key, str] = {}
         """The name of each library that was still in the process after it was closed."""
@@ -101,7 +101,7 @@ class Loader(Actor):
             self._advance(entry)
         if self._entries:
             self._emptied = anyio.Event()
-            with anyio.CancelScope(deadline=self.system.deadline()):
+            with anyio.CancelScope(deadline=self.supervisor.deadline()):
                 await self._emptied.wait()
 
     @handles(AcquireLibrary)
@@ -135,7 +135,7 @@ class Loader(Actor):
             return [*known.values(), *rest]
 
         if stayed:
-            self.system.in_thread(report, reply)
+            self.supervisor.in_thread(report, reply)
         else:
             reply.resolve([*known.values()])
 
@@ -166,7 +166,7 @@ class Loader(Actor):
         else:
             self._stayed.pop(key_of(bundle), None)
         if entry.announced:
-            self.system.events.emit(LibraryUnloaded(bundle.digest, bundle.name, stayed))
+            self.supervisor.events.emit(LibraryUnloaded(bundle.digest, bundle.name, stayed))
         if entry.releaser:
             entry.releaser.resolve(None)
         entry.held, entry.releaser, entry.closing, entry.announced = None, None, False, False
@@ -202,21 +202,21 @@ class Loader(Actor):
                 opened.close(entry.keep_loaded)
             return opened
 
-        outcome = self.system.in_thread(work)
+        outcome = self.supervisor.in_thread(work)
         outcome.wake = lambda: self.tell(_Opened(entry, attempt, outcome))
         entry.opening = attempt
 
     def _grant(self, entry: _Entry, held: OpenLibrary, reply: Reply[Lease]) -> None:
         if not entry.announced:
             entry.announced = True
-            self.system.events.emit(LibraryLoaded(entry.bundle.digest, entry.bundle.name))
+            self.supervisor.events.emit(LibraryLoaded(entry.bundle.digest, entry.bundle.name))
         lease = Lease(next(self._numbers), entry.bundle, held.handle)
         entry.leases.add(lease.number)
         reply.on_abandon = lambda: self.tell(ReleaseLease(lease))
         reply.resolve(lease)
 
     def _close(self, entry: _Entry, held: OpenLibrary) -> None:
-        outcome = self.system.in_thread(lambda: held.close(entry.keep_loaded))
+        outcome = self.supervisor.in_thread(lambda: held.close(entry.keep_loaded))
         outcome.wake = lambda: self.tell(_Closed(entry, outcome))
         entry.closing = True
 

@@ -6,8 +6,8 @@ from functools import partial
 import anyio
 
 from opstage import _core
-from opstage.actors.kernel import Reply
-from opstage.actors.system import System
+from opstage.actors.base.actor import Reply
+from opstage.actors.base.supervisor import Supervisor
 from opstage.errors import ClosedError, LoadTimeoutError
 
 _SLICE = 0.02
@@ -17,8 +17,8 @@ _SLICE = 0.02
 class Pauser:
     """Changes that are asked for together share one pause, and are all made or none is."""
 
-    def __init__(self, system: System, device: _core.Device) -> None:
-        self._system = system
+    def __init__(self, supervisor: Supervisor, device: _core.Device) -> None:
+        self._supervisor = supervisor
         self._device = device
         self._waiting: dict[Reply[None], tuple[Callable[[], None], float]] = {}
         self._active = False
@@ -28,17 +28,17 @@ class Pauser:
         self._waiting[reply] = change, timeout
         if not self._active:
             self._active = True
-            self._system.spawn(self._serve)
+            self._supervisor.spawn(self._serve)
 
     async def _serve(self) -> None:
         since: dict[Reply[None], float] = {}
         self._device.pause()
         try:
             while self._waiting:
-                idle = await self._system.offload(partial(self._device.wait_idle, _SLICE))
+                idle = await self._supervisor.offload(partial(self._device.wait_idle, _SLICE))
                 now, changed = anyio.current_time(), []
                 for reply, (change, timeout) in list(self._waiting.items()):
-                    if self._system.closing.is_set():
+                    if self._supervisor.closing.is_set():
                         reply.reject(ClosedError("the runtime is closed"))
                     elif idle and not reply.done:
                         change()
@@ -46,7 +46,7 @@ class Pauser:
                     elif now - since.setdefault(reply, now) >= timeout:
                         reply.reject(_still_running(timeout))
                 if changed:
-                    await self._system.offload(partial(self._device.wait_idle, _SLICE))
+                    await self._supervisor.offload(partial(self._device.wait_idle, _SLICE))
                 for reply in changed:
                     reply.resolve(None)
                 self._waiting = {r: rest for r, rest in self._waiting.items() if not r.done}

@@ -9,8 +9,8 @@ from pathlib import Path
 from onnx import parser
 
 from opstage import _core
-from opstage.device.gpu_tensors import GpuStream
-from opstage.device.sessions import CUDA_PROVIDER, SessionMaker, engine_library
+from opstage.device.ort.sessions import CUDA_PROVIDER, SessionMaker, engine_library
+from opstage.device.values.gpu_tensors import GpuStream
 from opstage.errors import LoadError
 from opstage.options import SessionOptions
 

@@ -15,7 +15,7 @@ def anyio_backend(request):
 @pytest.fixture
 def past_trial(monkeypatch):
     """Batching begins as if its trial had passed and checks no answer, so ops see only requests."""
-    from opstage.actors.trial import Trial
+    from opstage.actors.executor.trial import Trial
 
     async def passed(trial):
         trial._pass(True)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from opstage.actors.kernel import Actor, Message, Reply
+from opstage.actors.base.actor import Actor, Message, Reply
 
 R = TypeVar("R")
 

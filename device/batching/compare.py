@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
-from opstage.device.arrays import Array
+from opstage.device.values.arrays import Array
 
 EXACT, COARSE, INEXACT = 1e-4, 2e-2, 0.5
 """The share of an output's magnitude by which it may move: in float32; in a graph that computes in

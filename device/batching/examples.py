@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opstage.device.arrays import Array
 from opstage.device.batching.layout import Layout
+from opstage.device.values.arrays import Array
 from opstage.values import DTYPES, Signature, ValueInfo
 
 SIZES = 6, 32

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opstage.device.arrays import Array, MisfitError, to_array
-from opstage.device.requests import Checked
+from opstage.device.values.arrays import Array, MisfitError, to_array
+from opstage.device.values.requests import Checked
 from opstage.errors import InvalidInputError, LoadError
 from opstage.options import Batching
 from opstage.values import DTYPES, Signature, ValueInfo, describe

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import TensorProto, numpy_helper
 
+from opstage.loader.graph.wire import DATA_FIELDS
 from opstage.loader.proof.dims import (
     ROWS,
     Dim,
@@ -22,7 +23,6 @@ from opstage.loader.proof.dims import (
     per_row,
 )
 from opstage.loader.proof.marks import CLEAN, Marks, join
-from opstage.loader.wire import DATA_FIELDS
 
 Item: TypeAlias = Dim | float
 

@@ -8,6 +8,8 @@ import msgspec
 from msgspec.structs import replace
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
+from opstage.loader.graph.shapes import value_info
+from opstage.loader.graph.traverse import op_of, subgraphs
 from opstage.loader.proof.control import CONTROL, Context
 from opstage.loader.proof.dims import ROWS, Dim, unknown
 from opstage.loader.proof.facts import ABSENT, NARROW_FLOATS, Fact, Item, constant
@@ -16,8 +18,6 @@ from opstage.loader.proof.marks import Marks, Source, join
 from opstage.loader.proof.rules import RULES
 from opstage.loader.proof.rules.elementwise import rounded
 from opstage.loader.proof.step import Step, Unproved, WrongRank
-from opstage.loader.shapes import value_info
-from opstage.loader.traverse import op_of, subgraphs
 
 MAX_STEPS = 300_000
 """Nodes visited before the proof gives up. Loops and forks visit a node more than once."""

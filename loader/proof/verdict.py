@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 import msgspec
 from onnx import ModelProto, defs
 
-from opstage.loader.inline import inline_functions, local_functions
+from opstage.loader.graph.inline import inline_functions, local_functions
+from opstage.loader.graph.traverse import op_of, walk
 from opstage.loader.proof.dims import ROWS, per_row
 from opstage.loader.proof.facts import Fact
 from opstage.loader.proof.flow import CustomOp, Flow, TooLong
 from opstage.loader.proof.rules import RULES
 from opstage.loader.proof.signature import check_inputs, check_output, refusal
-from opstage.loader.traverse import op_of, walk
 from opstage.options import Batching
 from opstage.values import Signature
 

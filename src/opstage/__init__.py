@@ -6,6 +6,7 @@ import typing
 
 from opstage import _core, events
 from opstage.actors.loader import LibraryInfo
+from opstage.actors.static.selection import KernelReport
 from opstage.blocking import BlockingSession
 from opstage.device.stats import BatchingStatus, Latency, MemoryStats, ModelStats
 from opstage.errors import (
@@ -21,15 +22,14 @@ from opstage.errors import (
     UntrustedCodeError,
     WorkerDiedError,
 )
-from opstage.loader.build import build_ops, get_include
-from opstage.loader.bundle import Library
-from opstage.loader.op_model import op_model
-from opstage.loader.python_ops import Context, op
+from opstage.loader.build.builder import build_ops, get_include
+from opstage.loader.libraries.bundle import Library
+from opstage.loader.ops.op_model import op_model
+from opstage.loader.ops.python_ops import Context, op
 from opstage.model import Model, PinnedModel
 from opstage.options import Batching, PluggableAllocator, SessionOptions
 from opstage.packing import pack
 from opstage.runtime import Runtime, open_runtime
-from opstage.selection import KernelReport
 from opstage.values import Outputs, Signature, ValueInfo
 
 if typing.TYPE_CHECKING:

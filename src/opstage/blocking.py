@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from onnx import TensorProto
 
-from opstage.actors.executor import Served
-from opstage.actors.kernel import Reply
-from opstage.actors.messages import Run
+from opstage.actors.base.actor import Reply
+from opstage.actors.executor.local import Served
+from opstage.actors.executor.messages import Run
 from opstage.errors import OpstageError
 from opstage.values import TYPE_CODES, Outputs, ValueInfo
 
@@ -44,9 +44,9 @@ class BlockingSession:
         run_options: object = None,
     ) -> list[Any]:
         """Block until the outputs are ready. `run_options` is accepted, and has no effect."""
-        system = self._executor().system
-        if system.wakeup.is_current():
-            system.check()
+        supervisor = self._executor().supervisor
+        if supervisor.wakeup.is_current():
+            supervisor.check()
             raise OpstageError(
                 "a blocking session would deadlock on the event loop's own thread; call it from "
                 "another thread, or await model.run()"
@@ -57,12 +57,12 @@ class BlockingSession:
         def send() -> None:
             sent.append(self._executor().send(Run(input_feed, output_names or None), answers.put))
 
-        if os.getpid() != system.pid or not system.wakeup.post(send):
-            raise system.wrong_place()
+        if os.getpid() != supervisor.pid or not supervisor.wakeup.post(send):
+            raise supervisor.wrong_place()
         try:
             reply = answers.get()
         except BaseException:  # Ctrl-C, where the loop is not on the main thread.
-            system.wakeup.post(lambda: sent[0].abandon())
+            supervisor.wakeup.post(lambda: sent[0].abandon())
             raise
         outputs = reply.result()
         return [outputs[name] for name in output_names or outputs]

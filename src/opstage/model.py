@@ -10,16 +10,16 @@ import anyio
 import msgspec
 
 from opstage.actors.events import ModelLoaded
-from opstage.actors.executor import Served
-from opstage.actors.messages import Drain, GetMemoryStats, GetStats, Run
+from opstage.actors.executor.local import Served
+from opstage.actors.executor.messages import Drain, GetMemoryStats, GetStats, Run
+from opstage.actors.static.selection import save_profile
+from opstage.actors.versions import Stage, Version
 from opstage.blocking import BlockingSession
 from opstage.device.stats import MemoryStats, ModelStats
 from opstage.errors import ClosedError, OpstageError
 from opstage.options import Batching, SessionOptions
-from opstage.selection import save_profile
 from opstage.sources import Inputs, OpSource, Source, check_source
 from opstage.values import Outputs, Signature, ValueInfo
-from opstage.versions import Stage, Version
 
 
 class Options(TypedDict, total=False):
@@ -136,7 +136,7 @@ class Model(PinnedModel):
 
         Options that are not given are kept. If the swap fails, nothing has changed.
         """
-        self._stage.system.check()
+        self._stage.supervisor.check()
         checked = check_source(source)
         async with self._swapping:
             self._check_open()
@@ -144,7 +144,7 @@ class Model(PinnedModel):
             merged = replace(old.options, **check_names("swap", options))
             new = await self._stage.start_version(self.name, checked, merged, old, allow_breaking)
             if self._unloaded:
-                await self._stage.system.stop(new.executor)
+                await self._stage.supervisor.stop(new.executor)
                 self._check_open()
             self._go_live(new)
             retiring = self._retire_if_free(old)
@@ -154,7 +154,7 @@ class Model(PinnedModel):
     @asynccontextmanager
     async def pin(self) -> AsyncIterator[PinnedModel]:
         """Hold the current version across several runs, whatever is swapped in meanwhile."""
-        self._stage.system.check()
+        self._stage.supervisor.check()
         self._check_open()
         version = self._current
         version.pins += 1
@@ -166,16 +166,16 @@ class Model(PinnedModel):
 
     async def unload(self) -> None:
         """Finish the admitted requests, then release everything. Cancelling only ends the wait."""
-        system = self._stage.system
-        if system.closing.is_set() and self._executor.stopped.is_set():
+        supervisor = self._stage.supervisor
+        if supervisor.closing.is_set() and self._executor.stopped.is_set():
             return
-        if not system.wakeup.is_current():
-            raise system.wrong_place()
+        if not supervisor.wakeup.is_current():
+            raise supervisor.wrong_place()
         self._unloaded = True
         self._forget(self)
         executors = [version.executor for version in self._versions]
         for executor in executors:
-            system.begin_stop(executor, f"model {self.name!r} was unloaded")
+            supervisor.begin_stop(executor, f"model {self.name!r} was unloaded")
         for executor in executors:
             await executor.stopped.wait()
 
@@ -195,22 +195,24 @@ class Model(PinnedModel):
     def _go_live(self, version: Version) -> None:
         self._versions.append(version)
         self._current, self._executor = version, version.executor
-        self._stage.system.events.emit(ModelLoaded(self.name, self.version))
+        self._stage.supervisor.events.emit(ModelLoaded(self.name, self.version))
 
     def _retire_if_free(self, version: Version) -> bool:
         free = version is not self._current and not version.pins
-        if free and not self._stage.system.closing.is_set():
-            self._stage.system.spawn(self._retire, version)
+        if free and not self._stage.supervisor.closing.is_set():
+            self._stage.supervisor.spawn(self._retire, version)
         return free
 
     async def _retire(self, version: Version) -> None:
         """Callers that wait for room in the old queue are answered too, so a swap drops none."""
-        system, executor = self._stage.system, version.executor
+        supervisor, executor = self._stage.supervisor, version.executor
         with suppress(OpstageError):
-            with anyio.CancelScope(deadline=system.deadline()):
+            with anyio.CancelScope(deadline=supervisor.deadline()):
                 await executor.ask(Drain())
             stats = await executor.ask(GetStats())
             version.final = msgspec.structs.replace(stats, queue_depth=0, running=0)
-        await system.stop(executor, f"version {executor.spec.version} of {executor.label} has gone")
+        await supervisor.stop(
+            executor, f"version {executor.spec.version} of {executor.label} has gone"
+        )
         self._past += version.final or ModelStats()
         self._versions.remove(version)

@@ -9,18 +9,18 @@ from pathlib import Path
 import anyio
 
 from opstage import _core
-from opstage.actors.kernel import log
-from opstage.actors.system import open_system
+from opstage.actors.base.actor import log
+from opstage.actors.base.supervisor import open_supervisor
 from opstage.device.cpus import usable_cpus
-from opstage.device.sessions import SessionMaker, open_environment
+from opstage.device.ort.sessions import SessionMaker, open_environment
 from opstage.errors import LoadError, LoadTimeoutError
-from opstage.loader.bundle import RUNTIMES, Bundle, Library, read_bundle
-from opstage.loader.graph import Graph, ModelSource, open_graph
-from opstage.loader.inspection import unpacked_needs
-from opstage.loader.library import open_library
-from opstage.loader.package import NodeState, distinct, is_package, write_package
-from opstage.loader.probe import Attempt
-from opstage.loader.registry import BoundNode, Registry
+from opstage.loader.graph.copy import Graph, ModelSource, open_graph
+from opstage.loader.libraries.bundle import RUNTIMES, Bundle, Library, read_bundle
+from opstage.loader.libraries.library import open_library
+from opstage.loader.libraries.probe import Attempt
+from opstage.loader.ops.registry import BoundNode, Registry
+from opstage.loader.packages.inspection import unpacked_needs
+from opstage.loader.packages.package import NodeState, distinct, is_package, write_package
 from opstage.options import SessionOptions, seconds
 from opstage.sources import OpSource, Source, check_source, model_source, sort_ops
 
@@ -49,9 +49,9 @@ async def pack(
         )
     attempt = Attempt()
     try:
-        async with open_system() as system:
+        async with open_supervisor() as supervisor:
             with anyio.move_on_after(limit):
-                await system.offload(partial(_pack, source, libraries, output, attempt))
+                await supervisor.offload(partial(_pack, source, libraries, output, attempt))
                 return Path(output)
     finally:
         attempt.abandon()

@@ -7,20 +7,20 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Unpack
 
 from opstage import _core
+from opstage.actors.base.supervisor import open_supervisor
 from opstage.actors.device import Device, EmptyCache, ResetPeakMemory
 from opstage.actors.events import EventReader
+from opstage.actors.executor.messages import GetMemoryStats
 from opstage.actors.loader import LibraryInfo, ListLibraries, Loader
-from opstage.actors.messages import GetMemoryStats
-from opstage.actors.system import open_system
+from opstage.actors.static.selection import KernelReport, Selection
+from opstage.actors.versions import Stage
 from opstage.device.backends import check_device
 from opstage.device.cpus import usable_cpus
 from opstage.device.stats import MemoryStats
 from opstage.model import Model, Options, check_names
 from opstage.options import PluggableAllocator, seconds, whole_number
-from opstage.selection import KernelReport, Selection
 from opstage.sources import LoadOptions, Source, check_source, default_name
 from opstage.tracing import trace
-from opstage.versions import Stage
 
 MAX_THREADS = 1024
 
@@ -43,7 +43,7 @@ class Runtime:
         self, source: Source, *, name: str | None = None, **options: Unpack[Options]
     ) -> Model:
         """Load a model from a path, bytes or a package. If that fails, nothing remains."""
-        self._stage.system.check()
+        self._stage.supervisor.check()
         checked, settings = check_source(source), LoadOptions(**check_names("load", options))
         name = self._free_name(default_name(checked)) if name is None else self._check_name(name)
         self._loading.add(name)
@@ -97,8 +97,8 @@ class Runtime:
     @asynccontextmanager
     async def events(self) -> AsyncIterator[EventReader]:
         """Lifecycle events from now on. A reader that falls behind loses its oldest."""
-        self._stage.system.check()
-        with self._stage.system.events.subscribe() as reader:
+        self._stage.supervisor.check()
+        with self._stage.supervisor.events.subscribe() as reader:
             yield reader
 
     def _taken(self, name: str) -> bool:
@@ -145,7 +145,7 @@ async def open_runtime(
     if not isinstance(allocator, PluggableAllocator | None):
         raise TypeError(f"allocator must be an opstage.PluggableAllocator, got {allocator!r}")
     check_device(device)
-    async with open_system(seconds("shutdown_timeout", shutdown_timeout)) as system:
-        await system.start(loader := Loader(system))
-        await system.start(actor := Device(system, loader, device, count, allocator))
-        yield Runtime(Stage(system, loader, actor, Selection(system, actor.pauser)))
+    async with open_supervisor(seconds("shutdown_timeout", shutdown_timeout)) as supervisor:
+        await supervisor.start(loader := Loader(supervisor))
+        await supervisor.start(actor := Device(supervisor, loader, device, count, allocator))
+        yield Runtime(Stage(supervisor, loader, actor, Selection(supervisor, actor.pauser)))

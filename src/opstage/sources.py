@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opstage.actors.messages import ModelSpec
-from opstage.loader.bundle import Bundle, Library, read_bundle
-from opstage.loader.graph import ModelSource
-from opstage.loader.library import Key, key_of
-from opstage.loader.package import is_package, open_package
-from opstage.loader.python_ops import declaration_of
+from opstage.actors.executor.messages import ModelSpec
+from opstage.loader.graph.copy import ModelSource
+from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
+from opstage.loader.libraries.library import Key, key_of
+from opstage.loader.ops.python_ops import declaration_of
+from opstage.loader.packages.package import is_package, open_package
 from opstage.options import Batching, SessionOptions, as_list, seconds, whole_number
 
 Source = str | os.PathLike[str] | bytes

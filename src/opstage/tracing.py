@@ -11,9 +11,9 @@ import anyio
 import anyio.to_thread
 import msgspec
 
+from opstage.actors.base.actor import log
 from opstage.actors.isolation.workers import MAX_SPANS, Recording, StartTrace, StopTrace
-from opstage.actors.kernel import log
-from opstage.versions import Stage
+from opstage.actors.versions import Stage
 
 _LANES_FROM = 1 << 22
 """Past every process number, since Perfetto takes a thread with one for that process's own."""
@@ -22,7 +22,7 @@ _LANES_FROM = 1 << 22
 @asynccontextmanager
 async def trace(stage: Stage, path: str | os.PathLike[str]) -> AsyncIterator[None]:
     """Record until the block ends, by any road, and then put the whole file at `path`."""
-    stage.system.check()
+    stage.supervisor.check()
     core, workers = stage.device.core, stage.device.workers
     target = await anyio.to_thread.run_sync(_check, Path(path))
     if workers.recording:

@@ -13,8 +13,8 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 import opstage
+from opstage.actors.base.supervisor import open_supervisor
 from opstage.actors.loader import AcquireLibrary, Lease, ListLibraries, Loader, ReleaseLease
-from opstage.actors.system import open_system
 from tests.loader.libraries import (
     Gate,
     answering,
@@ -56,8 +56,13 @@ class Waiter:
 
 
 class Scene:
-    def __init__(self, system, loader, nursery, events):
-        self.system, self.loader, self.nursery, self.events = system, loader, nursery, events
+    def __init__(self, supervisor, loader, nursery, events):
+        self.supervisor, self.loader, self.nursery, self.events = (
+            supervisor,
+            loader,
+            nursery,
+            events,
+        )
 
     async def ask(self, message, timeout=math.inf):
         """Return once the loader has the message."""
@@ -73,10 +78,10 @@ class Scene:
 async def scene():
     """A loader, which must leave nothing behind."""
     before = copies()
-    async with open_system() as system, trio.open_nursery() as nursery:
-        await system.start(loader := Loader(system))
-        with system.events.subscribe() as events:
-            yield Scene(system, loader, nursery, events)
+    async with open_supervisor() as supervisor, trio.open_nursery() as nursery:
+        await supervisor.start(loader := Loader(supervisor))
+        with supervisor.events.subscribe() as events:
+            yield Scene(supervisor, loader, nursery, events)
     assert no_new_copies(before)
 
 
@@ -145,7 +150,7 @@ async def test_one_who_comes_as_an_attempt_is_abandoned_gets_a_new_one(in_probe)
         second = s.loader.send(acquire, lambda _: None)
         assert await arrival(in_probe) != child
         await let_through(in_probe)
-        assert call(await s.system.wait(second)) == 5
+        assert call(await s.supervisor.wait(second)) == 5
 
 
 async def test_a_failure_reaches_every_waiter_and_is_not_cached(in_probe):
@@ -225,7 +230,7 @@ async def test_stopping_answers_the_waiters_and_ends_the_attempt(in_probe):
     async with scene() as s:
         waiter = await s.ask(acquire_gated())
         child = await arrival(in_probe)
-        await s.system.stop(s.loader)
+        await s.supervisor.stop(s.loader)
         assert isinstance(await waiter.outcome(), opstage.ClosedError)
         assert not is_running(child)
 

@@ -13,12 +13,12 @@ import trio
 
 import opstage
 from opstage import events
-from opstage.actors.kernel import Actor
-from opstage.actors.system import open_system
+from opstage.actors.base.actor import Actor
+from opstage.actors.base.supervisor import open_supervisor
+from tests.crowd import ROWS, Spy, row
 from tests.device import scripts as s
 from tests.device.recording import Recording
 from tests.life.test_many_runtimes import LOOPS
-from tests.load.crowd import ROWS, Spy, row
 from tests.loader.libraries import fresh
 from tests.ops.compiled import adding
 from tests.support import NEG, X, one_op, until
@@ -189,14 +189,14 @@ async def test_one_stuck_model_does_not_keep_the_others_from_ending():
 
 class Stuck(Actor):
     async def tear_down(self):
-        await anyio.sleep_until(self.system.deadline())
+        await anyio.sleep_until(self.supervisor.deadline())
 
 
 @pytest.mark.trio_only
 async def test_many_stuck_actors_take_no_longer_than_two(autojump_clock):
-    async with open_system(shutdown_timeout=10) as system:
+    async with open_supervisor(shutdown_timeout=10) as supervisor:
         for _ in range(100):
-            await system.start(Stuck(system, "stuck"))
+            await supervisor.start(Stuck(supervisor, "stuck"))
     assert 10 <= anyio.current_time() <= 11
 
 
@@ -206,9 +206,9 @@ async def test_a_wait_for_a_thread_that_outlasts_the_runtime_ends():
     async def wait():
         for _ in range(2):
             with anyio.fail_after(10), pytest.raises(opstage.ClosedError, match="closed"):
-                await system.offload(lambda: (entered.set(), go.wait(20)))
+                await supervisor.offload(lambda: (entered.set(), go.wait(20)))
 
-    async with anyio.create_task_group() as outside, open_system() as system:
+    async with anyio.create_task_group() as outside, open_supervisor() as supervisor:
         outside.start_soon(wait)
         await entered.reached()
     go.set()

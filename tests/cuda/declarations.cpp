@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "cuda_api.hpp"
+#include "cuda/api.hpp"
 
 namespace ours = opstage::cuda;
 

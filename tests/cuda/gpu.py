@@ -12,7 +12,7 @@ import numpy as np
 
 import opstage
 from opstage.device.backends import open_backend
-from opstage.device.sessions import open_environment
+from opstage.device.ort.sessions import open_environment
 from tests.support import X, one_op
 
 HERE = Path(__file__).parent

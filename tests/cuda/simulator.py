@@ -10,7 +10,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from opstage.device.sessions import engine_library
+from opstage.device.ort.sessions import engine_library
 
 HERE = Path(__file__).parent
 DRIVER, CUDNN = "libcuda.so.1", "libcudnn.so.9"

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opstage.device.inputs import check_dimensions, check_into, check_outputs, convert_inputs
+from opstage.device.values.inputs import check_dimensions, check_into, check_outputs, convert_inputs
 from opstage.errors import InvalidInputError
 from opstage.values import DTYPES, ValueInfo
 

@@ -8,9 +8,9 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from opstage.loader.build import build_ops
-from opstage.loader.bundle import Bundle, Library, read_bundle
-from opstage.loader.library import open_library
+from opstage.loader.build.builder import build_ops
+from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
+from opstage.loader.libraries.library import open_library
 
 ORIGIN = "-Wl,-rpath,$ORIGIN"
 _serials = itertools.count()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from opstage.errors import LoadError
-from opstage.loader.build import build_ops, get_include, is_source
+from opstage.loader.build.builder import build_ops, get_include, is_source
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +103,7 @@ def test_a_damaged_build_is_replaced():
 
 
 def test_many_threads_and_processes_compile_once(compiles):
-    script = "from opstage.loader.build import build_ops; print(build_ops('op.c'), end='')"
+    script = "from opstage.loader.build.builder import build_ops; print(build_ops('op.c'), end='')"
     with ThreadPoolExecutor(50) as pool:
         command = [sys.executable, "-c", script]
         others = [pool.submit(subprocess.check_output, command, text=True) for _ in range(2)]

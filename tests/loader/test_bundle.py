@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from opstage.errors import LoadError
-from opstage.loader import bundle as bundles
-from opstage.loader.bundle import Bundle, Library, OpNote, make_bundle
-from opstage.loader.library import open_library
+from opstage.loader.libraries import bundle as bundles
+from opstage.loader.libraries.bundle import Bundle, Library, OpNote, make_bundle
+from opstage.loader.libraries.library import open_library
 from tests.loader.libraries import (
     ORIGIN,
     answering,

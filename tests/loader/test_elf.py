@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opstage.errors import LoadError
-from opstage.loader.bundle import make_bundle
-from opstage.loader.elf import ENTRY, PT_LOAD, Elf
-from opstage.loader.elf_edit import edit_names, edit_symbols
+from opstage.loader.libraries.bundle import make_bundle
+from opstage.loader.libraries.elf import ENTRY, PT_LOAD, Elf
+from opstage.loader.libraries.elf_edit import edit_names, edit_symbols
 from tests.loader.libraries import build, helped, helper
 from tests.loader.test_bundle import noted
 

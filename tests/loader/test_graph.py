@@ -11,16 +11,16 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from opstage.errors import LoadError
-from opstage.loader.graph import (
+from opstage.loader.graph.copy import (
     ModelSource,
     external_files,
     fix_shapes,
     open_graph,
     read_signature,
 )
+from opstage.loader.graph.traverse import tensors
+from opstage.loader.graph.weights import external_entries
 from opstage.loader.reader import Reader
-from opstage.loader.traverse import tensors
-from opstage.loader.weights import external_entries
 from opstage.values import describe
 from tests.loader.graphs import minilm, noise, parse, run
 

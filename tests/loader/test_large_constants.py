@@ -5,9 +5,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opstage
-from opstage.loader.graph import ModelSource, open_graph
-from opstage.loader.traverse import tensors
-from opstage.loader.weights import is_external
+from opstage.loader.graph.copy import ModelSource, open_graph
+from opstage.loader.graph.traverse import tensors
+from opstage.loader.graph.weights import is_external
 from tests.loader.graphs import noise, parse, run
 
 pytestmark = pytest.mark.trio_only

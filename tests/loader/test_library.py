@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from opstage.errors import LoadError
-from opstage.loader.library import key_of, open_library, resident
-from opstage.loader.probe import Attempt
+from opstage.loader.libraries.library import key_of, open_library, resident
+from opstage.loader.libraries.probe import Attempt
 from tests.loader.libraries import (
     ORIGIN,
     Gate,

@@ -13,9 +13,9 @@ import onnx
 import pytest
 
 from opstage.errors import LoadError, UntrustedCodeError
-from opstage.loader.bundle import make_bundle
-from opstage.loader.graph import ModelSource, open_graph
-from opstage.loader.package import (
+from opstage.loader.graph.copy import ModelSource, open_graph
+from opstage.loader.libraries.bundle import make_bundle
+from opstage.loader.packages.package import (
     NodeState,
     inspect_package,
     is_package,

@@ -1,6 +1,6 @@
 import pytest
 
-from opstage.loader.signature import OpSignature
+from opstage.loader.ops.signature import OpSignature
 
 F32, I64, F64 = 1, 7, 11
 GENERIC = "T, int64?, T... -> T; T: float32|float64"

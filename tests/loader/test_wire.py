@@ -10,14 +10,14 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, external_data_helper, helper, numpy_helper
 
 from opstage.errors import LoadError
-from opstage.loader.encode import encode
-from opstage.loader.graph import ModelSource, open_graph, read_signature
-from opstage.loader.nodes import in_place_pairs
-from opstage.loader.python_ops import op
+from opstage.loader.graph.copy import ModelSource, open_graph, read_signature
+from opstage.loader.graph.encode import encode
+from opstage.loader.graph.nodes import in_place_pairs
+from opstage.loader.graph.traverse import tensors
+from opstage.loader.graph.wire import parse_model
+from opstage.loader.ops.python_ops import op
+from opstage.loader.ops.registry import Registry
 from opstage.loader.reader import Reader
-from opstage.loader.registry import Registry
-from opstage.loader.traverse import tensors
-from opstage.loader.wire import parse_model
 from tests.loader.graphs import parse
 
 TYPES = ["f4", "f8", "f2", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "?", "c8"]
@@ -124,9 +124,9 @@ def samples():
 def check_bytes(data):
     """Everything that reads a model before ONNX Runtime does, with short fields taken for large."""
     with (
-        mock.patch.multiple("opstage.loader.wire", LARGE=32, _WINDOW=64),
-        mock.patch("opstage.loader.weights.LARGE", 32),
-        mock.patch("opstage.loader.graph._SMALL_MODEL", 0),
+        mock.patch.multiple("opstage.loader.graph.wire", LARGE=32, _WINDOW=64),
+        mock.patch("opstage.loader.graph.weights.LARGE", 32),
+        mock.patch("opstage.loader.graph.copy._SMALL_MODEL", 0),
         suppress(LoadError),
     ):
         check_against_protobuf(data)

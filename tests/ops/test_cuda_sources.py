@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import opstage
-from opstage.loader.elf import Elf
+from opstage.loader.libraries.elf import Elf
 from tests.ops.compiled import HERE
 from tests.support import one_op
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import opstage
-from opstage.loader.signature import OP_TYPES
+from opstage.loader.ops.signature import OP_TYPES
 from opstage.values import DTYPES, TYPE_CODES
 from tests.ops.compiled import ops
 from tests.support import model_of, one_op

@@ -3,11 +3,11 @@
 from contextlib import contextmanager
 
 import opstage
-from opstage.loader.bundle import read_bundle
-from opstage.loader.graph import ModelSource, open_graph
-from opstage.loader.library import open_library
-from opstage.loader.package import inspect_package
-from opstage.loader.registry import DOMAIN, Registry
+from opstage.loader.graph.copy import ModelSource, open_graph
+from opstage.loader.libraries.bundle import read_bundle
+from opstage.loader.libraries.library import open_library
+from opstage.loader.ops.registry import DOMAIN, Registry
+from opstage.loader.packages.package import inspect_package
 from tests.packages.making import FROZEN_PACKAGE
 from tests.support import build, model_of
 

@@ -10,8 +10,8 @@ import onnx
 import pytest
 
 import opstage
-from opstage.loader.bundle import read_bundle
-from opstage.loader.signature import OP_TYPES
+from opstage.loader.libraries.bundle import read_bundle
+from opstage.loader.ops.signature import OP_TYPES
 from opstage.values import DTYPES
 from tests.ops.compiled import HERE, ops
 from tests.support import X, model_of, one_op, scale_library

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import opstage
-from opstage.loader.signature import OP_TYPES
+from opstage.loader.ops.signature import OP_TYPES
 from opstage.values import DTYPES
 from tests.ops.compiled import adding
 from tests.support import NEG, X, model_of, one_op

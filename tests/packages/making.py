@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import opstage
-from opstage.loader.compilers import language_of
-from opstage.loader.profile import read_profile
-from opstage.loader.specialize import specialize
+from opstage.loader.build.compilers import language_of
+from opstage.loader.static.profile import read_profile
+from opstage.loader.static.specialize import specialize
 
 HERE = Path(__file__).parent
 MARKED, TABLE = HERE / "marked.c", HERE / "table.c"

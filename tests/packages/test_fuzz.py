@@ -18,13 +18,13 @@ import pytest
 
 import opstage
 from opstage import LoadError
-from opstage.loader.compilers import language_of
+from opstage.loader.build.compilers import language_of
 from opstage.loader.documents import encode_document
-from opstage.loader.inspection import inspect
-from opstage.loader.kernel_header import kernel_header
-from opstage.loader.kernels import scan
-from opstage.loader.package import inspect_package
-from opstage.loader.profile import read_profile
+from opstage.loader.packages.inspection import inspect
+from opstage.loader.packages.package import inspect_package
+from opstage.loader.static.kernel_header import kernel_header
+from opstage.loader.static.kernels import scan
+from opstage.loader.static.profile import read_profile
 from tests.loader.test_package import rezip
 from tests.packages.making import FROZEN_KERNEL, FROZEN_PACKAGE, frozen_kernels, on_x86_64
 

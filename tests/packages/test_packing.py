@@ -15,7 +15,7 @@ import pytest
 
 import opstage
 from opstage import LoadError, LoadTimeoutError, UntrustedCodeError, cli
-from opstage.loader.package import read_manifest
+from opstage.loader.packages.package import read_manifest
 from tests.loader.libraries import helper
 from tests.loader.test_package import rezip
 from tests.ops.compiled import adding, ort_library

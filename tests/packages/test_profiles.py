@@ -13,9 +13,9 @@ import pytest
 
 import opstage
 from opstage import LoadError, cli
-from opstage.loader.fingerprint import fingerprint
-from opstage.loader.kernels import read_manifest
-from opstage.loader.profile import Constant, canonical, constants_of, read_profile
+from opstage.loader.libraries.fingerprint import fingerprint
+from opstage.loader.static.kernels import read_manifest
+from opstage.loader.static.profile import Constant, canonical, constants_of, read_profile
 from tests.packages.making import (
     HERE,
     MARKED,

@@ -14,8 +14,8 @@ import pytest
 
 import opstage
 from opstage import ClosedError, LoadError, LoadTimeoutError
-from opstage.loader.kernels import MAX_KERNELS, read_manifest
-from opstage.loader.profile import read_profile
+from opstage.loader.static.kernels import MAX_KERNELS, read_manifest
+from opstage.loader.static.profile import read_profile
 from tests.actors.isolation.worker_ops import next_event
 from tests.loader.libraries import helper
 from tests.ops.compiled import adding

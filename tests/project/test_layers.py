@@ -60,4 +60,4 @@ def test_the_lower_layers_have_no_async(layer):
 def test_one_file_of_the_runtime_knows_which_loop_is_running():
     found = (found for layer in ("actors", "src") for found in imports(layer))
     files = {place.split(":")[0] for place, parts in found if parts[0] in ("asyncio", "trio")}
-    assert files - ASYNCIO_FRONT_ENDS == {"actors/wakeup.py"}
+    assert files - ASYNCIO_FRONT_ENDS == {"actors/base/wakeup.py"}

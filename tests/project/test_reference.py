@@ -22,7 +22,7 @@ DEFAULTS = {
     .default,
     "max_body_size=": inspect.signature(asgi_app).parameters["max_body_size"].default,
 }
-UNSEEN = {"actors.isolation.link.MAX_FRAME"}
+UNSEEN = {"actors.isolation.wire.link.MAX_FRAME"}
 """Bounds that no user can meet."""
 DESCRIBED_IN = {
     "BlockingSession": ["migrating"],

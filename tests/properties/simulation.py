@@ -10,8 +10,8 @@ import trio.testing
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from opstage.actors.kernel import Reply
-from opstage.actors.system import System
+from opstage.actors.base.actor import Reply
+from opstage.actors.base.supervisor import Supervisor
 
 
 def for_all(examples, virtual_time=True, **strategies):
@@ -67,7 +67,7 @@ def threads_as_tasks(wait, delays):
     pairs: before it runs, and before it reports."""
     delays = itertools.cycle(delays)
 
-    def in_thread(system, function, reply=None):
+    def in_thread(supervisor, function, reply=None):
         answer = reply or Reply()
 
         async def run(before, after):
@@ -77,9 +77,9 @@ def threads_as_tasks(wait, delays):
             except Exception as error:
                 report = partial(answer.reject, error)
             await wait(after)
-            system.wakeup.post(report)
+            supervisor.wakeup.post(report)
 
-        system.spawn(run, *next(delays))
+        supervisor.spawn(run, *next(delays))
         return answer
 
-    return mock.patch.object(System, "in_thread", in_thread)
+    return mock.patch.object(Supervisor, "in_thread", in_thread)

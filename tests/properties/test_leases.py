@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from bench.stress_checks import Order
 from opstage.actors import loader as module
+from opstage.actors.base.supervisor import open_supervisor
 from opstage.actors.loader import AcquireLibrary, ListLibraries, Loader, ReleaseLease
-from opstage.actors.system import open_system
 from opstage.errors import LoadError
-from opstage.loader.library import open_library, resident
+from opstage.loader.libraries.library import open_library, resident
 from tests.loader.libraries import answering, bundle_of, call
 from tests.properties.simulation import for_all, play, scripts, threads_as_tasks
 
@@ -63,9 +63,9 @@ async def test_a_library_is_open_once_while_it_is_leased_and_then_gone(plan, del
 
     order = Order(lambda *fault: faults.append(fault))
     with threads_as_tasks(trio.sleep, delays), mock.patch.object(module, "open_library", opening):
-        async with open_system() as system, trio.open_nursery() as nursery:
-            await system.start(loader := Loader(system))
-            with system.events.subscribe() as events:
+        async with open_supervisor() as supervisor, trio.open_nursery() as nursery:
+            await supervisor.start(loader := Loader(supervisor))
+            with supervisor.events.subscribe() as events:
                 nursery.start_soon(order.follow, events)
                 await play(plan, borrow)
                 await trio.sleep(100)

@@ -8,8 +8,8 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opstage.actors.kernel import MAX_RESTARTS, Actor, Message, handles
-from opstage.actors.system import open_system
+from opstage.actors.base.actor import MAX_RESTARTS, Actor, Message, handles
+from opstage.actors.base.supervisor import open_supervisor
 from opstage.errors import ClosedError, RunError
 from tests.properties.simulation import for_all, play, scripts
 
@@ -24,8 +24,8 @@ class Work(Message[object], frozen=True):
 
 
 class Worker(Actor):
-    def __init__(self, system, starts_in=0, stops_in=0, sound=True):
-        super().__init__(system, "worker")
+    def __init__(self, supervisor, starts_in=0, stops_in=0, sound=True):
+        super().__init__(supervisor, "worker")
         self.handled, self.undone, self.life = [], Counter(), []
         self.inside = self.overlaps = self.failures = 0
         self._starts_in, self._stops_in, self._sound = starts_in, stops_in, sound
@@ -65,7 +65,7 @@ class Worker(Actor):
             raise KeyError(message.ticket)
         reply.on_abandon = lambda: self.undone.update([message.ticket])
         if message.kind == "later":
-            self.system.spawn(later)
+            self.supervisor.spawn(later)
         elif message.kind == "relay":
             self.send(Work("now", object()), lambda _: reply.resolve(message.ticket))
         elif message.kind == "now":
@@ -100,12 +100,12 @@ async def test_every_ask_ends_with_its_own_answer_and_only_unseen_work_is_undone
         if kind not in ("refuse", "crash") and ticket in actor.handled:
             unseen.append(ticket)
 
-    async with open_system() as system, trio.open_nursery() as nursery:
-        await system.start(actor := Worker(system, stops_in=1))
+    async with open_supervisor() as supervisor, trio.open_nursery() as nursery:
+        await supervisor.start(actor := Worker(supervisor, stops_in=1))
         nursery.start_soon(play, plan, ask)
         await trio.sleep(stop_at)
         assert bool(actor.refusal) == (actor.failures > MAX_RESTARTS)
-        await system.stop(actor)
+        await supervisor.stop(actor)
 
     assert not actor.overlaps
     assert len(set(actor.handled)) == len(actor.handled)
@@ -123,11 +123,11 @@ async def test_whatever_starts_is_torn_down_once_and_the_last_goes_first(plan, c
     actors, left_to_the_close = [], []
 
     async def start(starts_in, stops_in, sound, patience, stop_after):
-        actor = Worker(system, starts_in, stops_in, sound)
+        actor = Worker(supervisor, starts_in, stops_in, sound)
         actors.append(actor)
         with suppress(ClosedError), trio.move_on_after(1000 if patience is None else patience):
             try:
-                await system.start(actor)
+                await supervisor.start(actor)
             except RunError:
                 assert not sound and actor.stopped.is_set()
                 return
@@ -135,10 +135,10 @@ async def test_whatever_starts_is_torn_down_once_and_the_last_goes_first(plan, c
             if stop_after is None:
                 return left_to_the_close.append(actor)
             await trio.sleep(stop_after)
-            await system.stop(actor)
+            await supervisor.stop(actor)
             assert actor.life[-1] == "down"
 
-    async with trio.open_nursery() as nursery, open_system(1000) as system:
+    async with trio.open_nursery() as nursery, open_supervisor(1000) as supervisor:
         nursery.start_soon(play, plan, start)
         await trio.sleep(close_at)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import opstage
 from bench import stress_checks
 from bench.stress_models import BUILDS, PYTHON, SOURCE, Mode, Sign, graph, rows
-from opstage.actors.kernel import MAX_RESTARTS, Message
+from opstage.actors.base.actor import MAX_RESTARTS, Message
 from tests.properties.simulation import for_all, play, scripts, threads_as_tasks, turns
 
 RECIPES = st.fixed_dictionaries(

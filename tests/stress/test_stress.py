@@ -14,12 +14,12 @@ import opstage
 from bench import harness, stress
 from bench.stress_models import Pantry
 from opstage import events
-from opstage.actors.executor import Executor
+from opstage.actors.executor.local import Executor
+from opstage.actors.executor.messages import Run
 from opstage.actors.loader import Loader, ReleaseLease
-from opstage.actors.messages import Run
-from opstage.device.engine import Engine
-from opstage.loader.library import OpenLibrary
-from opstage.selection import Selection
+from opstage.actors.static.selection import Selection
+from opstage.device.resources import Resources
+from opstage.loader.libraries.library import OpenLibrary
 
 ROOT = Path(__file__).parents[2]
 
@@ -91,16 +91,16 @@ def a_model_refuses_for_no_reason(patch, _):
 
 
 def streams_are_not_synchronized(patch, _):
-    end = Engine._end_stream
+    end = Resources._end_stream
 
     def hasty(engine, stream, report):
         end(engine, stream, lambda step, *rest: step == "synchronize" or report(step, *rest))
 
-    patch.setattr(Engine, "_end_stream", hasty)
+    patch.setattr(Resources, "_end_stream", hasty)
 
 
 def main_streams_end_first(patch, _):
-    end = Engine._end_stream
+    end = Resources._end_stream
 
     def backwards(engine, stream, report):
         if stream.key is None:
@@ -110,7 +110,7 @@ def main_streams_end_first(patch, _):
     def first(engine):
         return engine.core.main_streams()[0].id
 
-    patch.setattr(Engine, "_end_stream", backwards)
+    patch.setattr(Resources, "_end_stream", backwards)
 
 
 def shutdowns_never_finish(patch, _):

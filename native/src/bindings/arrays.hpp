@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/python.hpp"
-#include "value.hpp"
+#include "memory/value.hpp"
 
 namespace opstage {
 

@@ -1,6 +1,6 @@
 // Back ends, streams, allocators and the device.
 #include "bindings/python.hpp"
-#include "device.hpp"
+#include "schedule/device.hpp"
 
 namespace opstage {
 namespace {

@@ -1,7 +1,7 @@
 // Executors and their requests: the path that every run takes.
 #include "bindings/arrays.hpp"
 #include "bindings/gpu_tensor.hpp"
-#include "executor.hpp"
+#include "schedule/executor.hpp"
 
 namespace opstage {
 namespace {

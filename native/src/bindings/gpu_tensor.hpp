@@ -3,7 +3,7 @@
 #include <nanobind/ndarray.h>
 
 #include "bindings/python.hpp"
-#include "value.hpp"
+#include "memory/value.hpp"
 
 namespace opstage {
 

@@ -1,7 +1,7 @@
 // Libraries, their ops, and nodes.
 #include "bindings/arrays.hpp"
 #include "bindings/python_node.hpp"
-#include "native_node.hpp"
+#include "ops/native_node.hpp"
 
 namespace opstage {
 namespace {

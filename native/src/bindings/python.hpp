@@ -12,9 +12,9 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-#include "error.hpp"
-#include "library.hpp"
-#include "process.hpp"
+#include "base/error.hpp"
+#include "base/library.hpp"
+#include "base/process.hpp"
 
 namespace opstage {
 

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "bindings/arrays.hpp"
-#include "call.hpp"
+#include "ops/call.hpp"
 
 namespace opstage {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bindings/python.hpp"
-#include "node.hpp"
+#include "ops/node.hpp"
 
 namespace opstage {
 

@@ -2,7 +2,7 @@
 #include <nanobind/stl/variant.h>
 
 #include "bindings/python.hpp"
-#include "session.hpp"
+#include "ort/session.hpp"
 
 namespace opstage {
 namespace {

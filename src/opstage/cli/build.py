@@ -9,7 +9,7 @@ import typer
 
 from opstage.cli.console import progress
 from opstage.cli.files import replacing
-from opstage.loader.build import build_ops, is_source
+from opstage.loader.build.builder import build_ops, is_source
 
 
 def command(

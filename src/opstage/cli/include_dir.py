@@ -1,6 +1,6 @@
 """`opstage include-dir`"""
 
-from opstage.loader.build import get_include
+from opstage.loader.build.builder import get_include
 
 
 def command() -> None:

@@ -9,7 +9,7 @@ import typer
 from rich.cells import cell_len
 
 from opstage.cli.console import printable, progress
-from opstage.loader.inspection import Facts, File, LibraryFacts, ModelFacts, inspect
+from opstage.loader.packages.inspection import Facts, File, LibraryFacts, ModelFacts, inspect
 
 
 def command(

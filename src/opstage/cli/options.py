@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from opstage.loader.build import is_source
+from opstage.loader.build.builder import is_source
 
 _ALL = "all"
 

@@ -10,9 +10,9 @@ import typer
 from opstage.cli.console import printable, progress
 from opstage.cli.options import Ops
 from opstage.errors import LoadError
-from opstage.loader.build import is_source
-from opstage.loader.bundle import Library, read_bundle, read_file
-from opstage.loader.elf import Elf
+from opstage.loader.build.builder import is_source
+from opstage.loader.libraries.bundle import Library, read_bundle, read_file
+from opstage.loader.libraries.elf import Elf
 from opstage.packing import TIMEOUT, pack
 
 

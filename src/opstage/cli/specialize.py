@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from opstage.cli.console import print_error, printable, progress
-from opstage.loader.kernels import MAX_KERNELS
-from opstage.loader.profile import read_profile
-from opstage.loader.specialize import specialize
+from opstage.loader.static.kernels import MAX_KERNELS
+from opstage.loader.static.profile import read_profile
+from opstage.loader.static.specialize import specialize
 
 
 def command(

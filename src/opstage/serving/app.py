@@ -276,7 +276,7 @@ def check_ready(runtime: Runtime) -> None:
 
     No worker is asked, so one that is busy does not hold up a probe.
     """
-    runtime._stage.system.check()
+    runtime._stage.supervisor.check()
     for name in runtime:
         if why := runtime[name].why_not_ready:
             raise errors.ClosedError(why)

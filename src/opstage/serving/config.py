@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, cast
 import msgspec
 
 from opstage.errors import LoadError
-from opstage.loader.bundle import Library
+from opstage.loader.libraries.bundle import Library
 from opstage.model import Options
 from opstage.options import Batching, SessionOptions
 from opstage.sources import LoadOptions

@@ -11,9 +11,9 @@ import anyio
 import anyio.to_thread
 
 from opstage.errors import LoadError, OpstageError
-from opstage.loader.bundle import read_bundle
-from opstage.loader.graph import ModelSource, external_files
-from opstage.loader.package import is_package
+from opstage.loader.graph.copy import ModelSource, external_files
+from opstage.loader.libraries.bundle import read_bundle
+from opstage.loader.packages.package import is_package
 from opstage.runtime import Runtime
 from opstage.serving.config import Config, read_config
 

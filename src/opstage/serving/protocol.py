@@ -8,7 +8,7 @@ import numpy as np
 from anyio.lowlevel import checkpoint
 from msgspec import Meta, Raw, Struct
 
-from opstage.device.arrays import Array, MisfitError
+from opstage.device.values.arrays import Array, MisfitError
 from opstage.errors import InvalidInputError
 from opstage.serving import tensors
 from opstage.serving.json_text import PIECE, quote_non_finite

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from anyio.lowlevel import checkpoint
 
-from opstage.device.arrays import Array, MisfitError, to_array
+from opstage.device.values.arrays import Array, MisfitError, to_array
 from opstage.serving.json_text import PIECE, STRING, pieces
 from opstage.values import DTYPES, ValueInfo
 

@@ -18,8 +18,9 @@ import onnx
 import pytest
 
 import opstage
-from opstage.actors.isolation import budget, protocol, remote
-from opstage.actors.isolation.tagged import Tensor
+from opstage.actors.isolation.host import budget, remote
+from opstage.actors.isolation.wire import protocol
+from opstage.actors.isolation.wire.tagged import Tensor
 from opstage.events import ActorFailed, ModelUnloaded, WorkerDied, WorkerStarted
 from tests.actors.isolation.worker_ops import (
     Fussy,

@@ -2,7 +2,14 @@
 
 import os
 
-from opstage.actors.isolation.segments import SPARES, Blocks, Segment, Spares, close_all, give_back
+from opstage.actors.isolation.wire.segments import (
+    SPARES,
+    Blocks,
+    Segment,
+    Spares,
+    close_all,
+    give_back,
+)
 
 
 def test_a_segment_is_used_again_only_once_its_reader_has_given_it_back():

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 import opstage
-from opstage.actors.isolation.segments import MAP_FROM
+from opstage.actors.isolation.wire.segments import MAP_FROM
 from opstage.events import WorkerDied, WorkerStarted
-from opstage.loader.sealed import memory_file
+from opstage.loader.libraries.sealed import memory_file
 from tests.support import model_of, until
 
 

@@ -4,7 +4,7 @@ from onnx import helper
 
 from opstage import Batching
 from opstage.errors import LoadError
-from opstage.loader.graph import ModelSource, read_signature, read_skeleton
+from opstage.loader.graph.copy import ModelSource, read_signature, read_skeleton
 from opstage.loader.proof.flow import Flow
 from opstage.loader.proof.verdict import CustomOp, Verdict, check_batchable
 from tests.loader.graphs import minilm, parse, piper

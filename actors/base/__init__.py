@@ -1,0 +1,1 @@
+"""What every actor stands on: mailboxes, supervision and the event loop."""

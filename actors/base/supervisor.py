@@ -1,0 +1,265 @@
+"""The tasks and threads of one runtime, and the order in which its actors start and stop."""
+
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import anyio
+
+from opstage.actors.base.actor import Actor, Reply, log
+from opstage.actors.base.forking import LoopGuard
+from opstage.actors.base.wakeup import open_wakeup
+from opstage.actors.events import ActorFailed, EventBus
+from opstage.errors import ClosedError
+
+R = TypeVar("R")
+
+_GRACE = 0.5
+"""Seconds that each actor still gets to stop, once another has used up the shared deadline."""
+
+
+class Supervisor:
+    """Runs what belongs to the runtime, out of reach of any caller's cancellation."""
+
+    def __init__(self, shutdown_timeout: float) -> None:
+        self.shutdown_timeout = shutdown_timeout
+        self.wakeup = open_wakeup()
+        self._guard = LoopGuard(self.wakeup.descriptor, self._disown)
+        self.events = EventBus(self._catch_up)
+        self.pid = os.getpid()
+        self.closing = anyio.Event()
+        self._why_closed = "the runtime is closed"
+        self._closed = anyio.Event()
+        self._tasks: dict[anyio.CancelScope, anyio.Event] = {}
+        self._unanswered: set[Reply[Any]] = set()
+        """What threads still owe. One that outlasts the runtime has no loop to answer on."""
+        self._deadline: float | None = None
+        self._actors: dict[Actor, None] = {}
+        self._starting: dict[Actor, tuple[anyio.CancelScope, anyio.Event]] = {}
+        self._stopping: set[Actor] = set()
+        self.wakeup.protect(Actor.ask, Supervisor.__aenter__, Supervisor.__aexit__)
+
+    async def __aenter__(self) -> Self:
+        self.wakeup.spawn(self._serve, self.closing.set)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """`Task.cancel` pierces a shield, so it is held back until the shutdown is complete."""
+        if self._forked:
+            return
+        self.closing.set()
+        cancellation = None
+        with anyio.CancelScope(shield=True):
+            while not self._closed.is_set():
+                try:
+                    await self._closed.wait()
+                except anyio.get_cancelled_exc_class() as error:
+                    cancellation = error
+        if cancellation is not None:
+            raise cancellation
+
+    @property
+    def _forked(self) -> bool:
+        """Whether this is a child's copy, which has none of the threads that a stop waits for."""
+        return os.getpid() != self.pid
+
+    def _disown(self) -> None:
+        """If the child goes back to the loop, the runtime closes there, and releases nothing."""
+        self._why_closed = str(self.wrong_place())
+        self.wakeup.on_signal = self.closing.set
+        self._stopping.update(self._actors)
+        for actor in self._actors:
+            actor.refusal = self._why_closed
+
+    def check(self) -> None:
+        """Raise unless the caller may use this runtime."""
+        if not self.wakeup.is_current():
+            raise self.wrong_place()
+        if self.closing.is_set():
+            raise ClosedError(self._why_closed)
+
+    def wrong_place(self) -> ClosedError:
+        if self._forked:
+            return ClosedError(
+                f"this runtime belongs to process {self.pid}; open a new one after a fork"
+            )
+        if self.closing.is_set():
+            return ClosedError(self._why_closed)
+        return ClosedError(
+            "this runtime belongs to another event loop; open one in this loop, or use "
+            "model.as_session() from other threads"
+        )
+
+    def deadline(self) -> float:
+        """When a stop that begins now should give up waiting."""
+        now = anyio.current_time()
+        if self._deadline is None:
+            return now + max(self.shutdown_timeout, 0.01)
+        return max(self._deadline, now + min(_GRACE, max(self.shutdown_timeout, 0.01)))
+
+    def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
+        """Start a task. It is cancelled only after every actor has stopped."""
+
+        async def task() -> None:
+            try:
+                with scope:
+                    await function(*args)
+            except Exception:
+                log.exception("a task of the runtime failed")
+            finally:
+                self._tasks.pop(scope).set()
+
+        if not self._closed.is_set():
+            scope = anyio.CancelScope(shield=True)
+            self.wakeup.spawn(task, self.closing.set)
+            self._tasks[scope] = anyio.Event()
+
+    def in_thread(self, function: Callable[[], R], reply: Reply[R] | None = None) -> Reply[R]:
+        """Run blocking code on a thread of its own, which never keeps the process alive."""
+        answer: Reply[R] = reply or Reply()
+
+        def run() -> None:
+            try:
+                value = function()
+            except BaseException as error:
+                self.wakeup.post(partial(settle, answer.reject, error))
+            else:
+                self.wakeup.post(partial(settle, answer.resolve, value))
+
+        def settle(give: Callable[[Any], None], outcome: object) -> None:
+            self._unanswered.discard(answer)
+            give(outcome)
+
+        if not self._forked:
+            threading.Thread(target=run, name="opstage", daemon=True).start()
+        if self._closed.is_set() or self._forked:
+            answer.reject(ClosedError(self._why_closed))
+        else:
+            self._unanswered.add(answer)
+        return answer
+
+    async def wait(self, reply: Reply[R]) -> R:
+        """Wait for a reply that no mailbox holds."""
+        try:
+            if not reply.done:
+                await self.wakeup.park(reply)
+        except BaseException:
+            reply.abandon()
+            raise
+        return reply.result()
+
+    async def offload(self, function: Callable[[], R]) -> R:
+        """Await blocking code. Cancelling ends the wait, and leaves the thread to finish."""
+        return await self.wait(self.in_thread(function))
+
+    async def start(self, actor: Actor) -> None:
+        """Return once the actor is set up. If that fails or is cancelled, it is torn down."""
+        self.check()
+        self._actors[actor] = None
+        self._starting[actor] = anyio.CancelScope(), anyio.Event()
+        started: Reply[None] = Reply()
+        started.on_abandon = lambda: self.begin_stop(actor)
+        self.spawn(self._set_up, actor, started)
+        await self.wait(started)
+
+    def begin_stop(self, actor: Actor, reason: str | None = None) -> None:
+        """Refuse asks from now on, and tear the actor down in the background. Idempotent."""
+        if actor in self._actors and actor not in self._stopping:
+            self._stopping.add(actor)
+            actor.refusal = reason or actor.refusal or f"{actor.label} has stopped"
+            self.spawn(self._tear_down, actor)
+
+    async def stop(self, actor: Actor, reason: str | None = None) -> None:
+        self.begin_stop(actor, reason)
+        await actor.stopped.wait()
+
+    def actor_failed(self, actor: Actor, reason: str, restarted: bool) -> None:
+        self.events.emit(ActorFailed(actor.label, reason, restarted))
+        if not restarted and actor.vital:
+            self._why_closed = f"the runtime is closed: {reason}"
+            self.closing.set()
+        elif not restarted:
+            self.begin_stop(actor, reason)
+
+    async def _set_up(self, actor: Actor, started: Reply[None]) -> None:
+        scope, ended = self._starting[actor]
+        failure: Exception | None = None
+        try:
+            with scope:
+                await actor.set_up()
+        except Exception as error:
+            failure = error
+        finally:
+            del self._starting[actor]
+            ended.set()
+        if failure is None and actor.refusal is None:
+            return started.resolve(None)
+        await self.stop(actor)
+        started.reject(failure or ClosedError(actor.refusal))
+
+    async def _tear_down(self, actor: Actor) -> None:
+        try:
+            if starting := self._starting.get(actor):
+                starting[0].cancel()
+                await starting[1].wait()
+            await actor.tear_down()
+        finally:
+            actor.fail_pending(actor.refusal or "")
+            del self._actors[actor]
+            self._stopping.remove(actor)
+            actor.stopped.set()
+
+    async def _serve(self) -> None:
+        """A loop that ends around an open runtime closes it, in the usual order."""
+        try:
+            self.spawn(self.wakeup.watch)
+            await self.closing.wait()
+        finally:
+            self.closing.set()
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._stop_actors()
+                    await self._end_tasks()
+            finally:
+                self._closed.set()
+                self._guard.close()
+                self.wakeup.close()
+                for answer in list(self._unanswered):
+                    answer.reject(ClosedError(self._why_closed))
+                self.events.close()
+
+    async def _stop_actors(self) -> None:
+        if self._forked:
+            for actor in self._actors:
+                actor.fail_pending(self._why_closed)
+                actor.stopped.set()
+            return
+        self._deadline = anyio.current_time() + self.shutdown_timeout
+        self.spawn(self._hurry, self._deadline)
+        for actor in reversed(list(self._actors)):
+            await self.stop(actor, self._why_closed)
+
+    async def _hurry(self, deadline: float) -> None:
+        """Past the deadline they stop together, or each stuck one would add its grace."""
+        await anyio.sleep_until(deadline)
+        for actor in reversed(list(self._actors)):
+            if not actor.vital:
+                self.begin_stop(actor, self._why_closed)
+
+    async def _end_tasks(self) -> None:
+        while self._tasks:
+            for scope in self._tasks:
+                scope.cancel()
+            for ended in list(self._tasks.values()):
+                await ended.wait()
+
+    def _catch_up(self) -> None:
+        if self.wakeup.is_current() and not self._closed.is_set():
+            self.wakeup.on_signal()
+
+
+def open_supervisor(shutdown_timeout: float = 30.0) -> Supervisor:
+    """On leaving, by any road, the actors stop in the reverse of the order they started in."""
+    return Supervisor(shutdown_timeout)

@@ -1,0 +1,259 @@
+"""One life of a worker as its host sees it: the asks in flight, their answers, and its end."""
+
+import itertools
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+import msgspec
+import numpy as np
+
+from opstage.actors.base.actor import Message, Reply
+from opstage.actors.base.supervisor import Supervisor
+from opstage.actors.base.tasks import Tasks
+from opstage.actors.executor.messages import ModelSpec, Run
+from opstage.actors.isolation.host.launch import Launch
+from opstage.actors.isolation.host.process import Process
+from opstage.actors.isolation.wire import protocol
+from opstage.actors.isolation.wire.failures import printable, rebuild
+from opstage.actors.isolation.wire.link import Link, socket_pair
+from opstage.actors.isolation.wire.segments import Blocks, Segment
+from opstage.actors.isolation.wire.tagged import pack, unpack
+from opstage.actors.isolation.workers import Workers
+from opstage.device.stats import ModelStats
+from opstage.device.values.requests import Checked
+from opstage.errors import LoadError, RunError
+from opstage.values import Outputs, Signature
+
+R = TypeVar("R")
+
+GRACE = 5.0
+"""Seconds that cancelled work may go on for, unless `shutdown_timeout` is shorter."""
+_LEAST_GRACE = 0.5
+_TIME_TO_EXIT = 2.0
+"""Seconds that a worker gets to exit once it has closed its socket."""
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    message: Message[Any]
+    reply: Reply[Any]
+    done: "Callable[[Call, Any, Exception | None], object]"
+    """Told of its answer or its error, unless it is cancelled or the worker dies first."""
+    number: int = 0
+    request: Checked | None = None
+    """A run's inputs as they were when it was called."""
+    delivered: bool = True
+    """False if it is certain that the worker never saw it."""
+
+    def settle(self, value: object, error: Exception | None) -> None:
+        if error is None:
+            self.reply.resolve(value)
+        else:
+            self.reply.reject(error)
+
+
+class Ending(msgspec.Struct, frozen=True):
+    reason: str
+    signal: int | None
+    overdue: bool
+    """Whether it was killed only to end cancelled work."""
+
+
+class Connection:
+    _link: Link
+    _tasks: Tasks
+
+    def __init__(self, supervisor: Supervisor, workers: Workers, spec: ModelSpec) -> None:
+        self.process = Process()
+        self.loaded: Reply[Signature] = Reply()
+        self.settled = anyio.Event()
+        self.loaded.wake = self.settled.set
+        self.ready_at: float | None = None
+        self.calls: dict[int, Call] = {}
+        self.figures = ModelStats()
+        """The latest that the worker has told."""
+        self.stopping = self.finished = False
+        self._supervisor, self._workers = supervisor, workers
+        self._name, self._version = spec.name, spec.version
+        self._numbers = itertools.count(1)
+        self._cancelled = self._watching = self._overdue = False
+        self._killed_for: str | None = None
+        self._over = False
+
+    async def live(self, launch: Launch) -> Ending:
+        """Start the worker, and return once it is gone and all that it said has been handled."""
+        exited = anyio.Event()
+        try:
+            ours, theirs = socket_pair()
+            with ours, ExitStack() as stack:
+                stack.enter_context(theirs)  # In case no process gets it.
+                self._link = Link(self._supervisor, ours, protocol.ToHost, self._receive)
+                stack.callback(self._link.close)
+                status = self._supervisor.in_thread(partial(self.process.run, launch, theirs))
+                status.wake = exited.set
+                async with Tasks(self._supervisor) as self._tasks:
+                    self._tasks.start(self._listen)
+                    await exited.wait()
+                    self._over = True
+                while self._link.read():
+                    await anyio.lowlevel.checkpoint()
+            return self._ending(status.result())
+        except (OSError, RuntimeError) as error:
+            return Ending(f"could not be started: {error}", None, False)
+        finally:
+            self._over = True
+            self.process.kill()
+
+    def infer(self, call: Call, wait: bool) -> None:
+        request, blocks, shapes = call.request, Blocks(), None
+        assert request
+        inputs = {name: pack(value, blocks) for name, value in request.inputs.items()}
+        if request.into:
+            shapes = {name: array.shape for name, (array, _) in request.into.items()}
+        call.number = next(self._numbers)
+        self._send(call, protocol.Infer(call.number, inputs, request.outputs, shapes, wait), blocks)
+
+    def ask(self, call: Call, of_device: bool = False) -> None:
+        call.number = next(self._numbers)
+        self._send(call, protocol.Ask(call.number, call.message, of_device), None)
+
+    async def observe(self, message: Message[R], patience: float, of_device: bool = False) -> R:
+        """Ask something that a sound worker answers at once, or raise `TimeoutError`."""
+        reply: Reply[R] = Reply()
+        self.ask(call := Call(message, reply, Call.settle), of_device)
+        answered = anyio.Event()
+        reply.wake = answered.set
+        with anyio.move_on_after(patience):
+            await answered.wait()
+        if not reply.done and not self._over:
+            self._link.read()  # It may be this loop that was held up.
+        if not reply.done:
+            self.calls.pop(call.number, None)
+            raise TimeoutError
+        return reply.result()
+
+    def cancel(self, call: Call) -> bool:
+        """Returns whether it was still in flight."""
+        if self.calls.get(call.number) is not call:
+            return False
+        del self.calls[call.number]
+        if not self._over:
+            self._link.send(protocol.Cancel(call.number))
+        if not self._over and isinstance(call.message, Run):
+            self._cancelled = True
+            if not self._watching:
+                self._watching = True
+                self._tasks.start(self._end_overdue_work)
+        return True
+
+    def stop(self, reason: str) -> None:
+        """Have it finish what it has admitted and exit. One that is still loading is killed."""
+        if not self.stopping:
+            self.stopping = True
+            if self.ready_at:
+                self._link.send(protocol.Stop(printable(reason)))
+            else:
+                self.process.kill()
+
+    def kill(self, reason: str) -> None:
+        self._killed_for = self._killed_for or reason
+        self.process.kill()
+
+    def _send(self, call: Call, frame: protocol.Frame, blocks: Blocks | None) -> None:
+        self._link.send(frame, blocks, partial(self._undelivered, call))
+        self.calls[call.number], call.delivered = call, True
+
+    def _undelivered(self, call: Call, error: Exception) -> None:
+        if isinstance(error, ConnectionError):
+            call.delivered = False
+        elif self.calls.pop(call.number, None):
+            call.done(call, None, self._cannot("send a request to", error))
+
+    def _cannot(self, what: str, error: Exception) -> RunError:
+        return RunError(f"cannot {what} the worker of model {self._name!r}: {error!r}")
+
+    async def _listen(self) -> None:
+        await self._link.serve()
+        if not self._link.fault:
+            await anyio.sleep(_TIME_TO_EXIT)
+        self.kill("closing its socket")
+
+    def _ending(self, status: int) -> Ending:
+        if status >= 0:
+            return Ending(f"exited with status {status}", None, False)
+        name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
+        reason = f"was killed by {name}"
+        if fault := self._link.fault:
+            reason += f" after it sent a corrupt message ({fault!r:.200})"
+        elif self._killed_for and -status == signal.SIGKILL:
+            reason += f" for {self._killed_for}"
+        return Ending(reason, -status, self._overdue and -status == signal.SIGKILL)
+
+    def _receive(self, frame: protocol.ToHost, segment: Segment) -> None:
+        match frame:
+            case protocol.Inferred() | protocol.Answered() | protocol.Failed():
+                if call := self.calls.get(frame.number):
+                    value, error = self._outcome(call, frame, segment)
+                    del self.calls[frame.number]
+                    call.done(call, value, error)
+            case protocol.Loaded():
+                self.loaded.resolve(frame.signature)
+            case protocol.LoadFailed():
+                self.loaded.reject(rebuild(frame.failure, LoadError))
+            case protocol.Finished():
+                self.finished = True
+            case protocol.Happened():
+                self._supervisor.events.emit(frame.event)
+            case protocol.Logged():
+                frame.record.log()
+            case protocol.Figures():
+                self.figures = frame.stats
+            case protocol.Traced():
+                if recording := self._workers.recording:
+                    title = f"worker of {self._name}"
+                    recording.add(title, self.process.pid, frame.spans, frame.dropped)
+            case _:
+                raise ValueError("a frame that only a host sends")
+
+    def _outcome(
+        self,
+        call: Call,
+        frame: protocol.Inferred | protocol.Answered | protocol.Failed,
+        segment: Segment,
+    ) -> tuple[Any, Exception | None]:
+        if isinstance(frame, protocol.Failed):
+            return None, rebuild(frame.failure, RunError)
+        if isinstance(frame, protocol.Answered):
+            return protocol.answer_decoder(type(call.message)).decode(frame.value), None
+        outputs = Outputs()
+        outputs.version = self._version
+        try:
+            for name, value in frame.outputs.items():
+                outputs[name] = unpack(value, segment)
+        except (OSError, MemoryError) as error:
+            return None, self._cannot("take the outputs from", error)
+        for name, (target, _) in ((call.request and call.request.into) or {}).items():
+            np.copyto(target, outputs[name], "no")
+            outputs[name] = target
+        return outputs, None
+
+    async def _end_overdue_work(self) -> None:
+        """Watch until all cancelled work has ended, and kill the worker if some will not."""
+        grace = min(GRACE, max(self._supervisor.shutdown_timeout, _LEAST_GRACE))
+        overdue = 0.0
+        while self._cancelled or overdue:
+            await anyio.sleep(grace - overdue)
+            self._cancelled = False
+            try:
+                overdue = await self.observe(protocol.GetOverdue(), grace)
+            except (TimeoutError, RunError):  # An op holds its GIL, or it has been stopped.
+                overdue = grace
+            if not 0 <= overdue < grace:
+                self._overdue = True
+                return self.kill(f"ignoring a cancellation for {grace:g} s")
+        self._watching = False

@@ -1,0 +1,148 @@
+"""What a host and its worker say to each other."""
+
+import functools
+import operator
+import typing
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from opstage.actors.base.actor import Message
+from opstage.actors.device import EmptyCache, ResetPeakMemory
+from opstage.actors.events import Event
+from opstage.actors.executor.messages import ExecutorMessage
+from opstage.actors.isolation.wire.failures import Failure
+from opstage.actors.isolation.wire.logs import Record
+from opstage.actors.isolation.wire.tagged import Value
+from opstage.actors.isolation.workers import Span, StartTrace, StopTrace
+from opstage.device.stats import ModelStats
+from opstage.values import Signature
+
+
+class GetOverdue(Message[float], frozen=True):
+    """How many seconds cancelled work has gone on for."""
+
+
+def _kinds(base: type[Event]) -> Iterator[type[Event]]:
+    for kind in base.__subclasses__():
+        if kind.__module__.startswith("opstage."):
+            yield kind
+            yield from _kinds(kind)
+
+
+if TYPE_CHECKING:
+    AnyEvent = Event
+    AnyMessage = Message[Any]
+else:
+    AnyEvent = functools.reduce(operator.or_, _kinds(Event))
+    AnyMessage = (
+        ExecutorMessage | ResetPeakMemory | EmptyCache | StartTrace | StopTrace | GetOverdue
+    )
+
+
+class Frame(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Spilled(Frame, frozen=True):
+    """Stands for a frame that is too long for the socket, and is at the end of the segment."""
+
+    offset: int
+
+
+class Infer(Frame, frozen=True):
+    """A `Run`, with its values tagged."""
+
+    number: int
+    inputs: dict[str, Value]
+    outputs: tuple[str, ...] | None
+    into: dict[str, tuple[int, ...]] | None
+    """The shape of each of the caller's arrays."""
+    wait: bool
+
+
+class Ask(Frame, frozen=True):
+    """Any other message."""
+
+    number: int
+    message: AnyMessage
+    of_device: bool
+
+
+class Cancel(Frame, frozen=True):
+    number: int
+
+
+class Stop(Frame, frozen=True):
+    reason: str
+
+
+ToWorker = Infer | Ask | Cancel | Stop
+
+
+class Loaded(Frame, frozen=True):
+    signature: Signature
+
+
+class LoadFailed(Frame, frozen=True):
+    failure: Failure
+
+
+class Finished(Frame, frozen=True):
+    """It has shut down in order. Its status cannot say so, since an op may exit with any."""
+
+
+class Inferred(Frame, frozen=True):
+    number: int
+    outputs: dict[str, Value]
+
+
+class Answered(Frame, frozen=True):
+    number: int
+    value: msgspec.Raw
+
+
+class Failed(Frame, frozen=True):
+    number: int
+    failure: Failure
+
+
+class Happened(Frame, frozen=True):
+    event: AnyEvent
+
+
+class Logged(Frame, frozen=True):
+    record: Record
+
+
+class Figures(Frame, frozen=True):
+    """Sent while there is work, so that little is lost if the worker dies."""
+
+    stats: ModelStats
+
+
+class Traced(Frame, frozen=True):
+    spans: list[Span]
+    dropped: int
+
+
+ToHost = (
+    Loaded
+    | LoadFailed
+    | Finished
+    | Inferred
+    | Answered
+    | Failed
+    | Happened
+    | Logged
+    | Figures
+    | Traced
+)
+
+
+@functools.cache
+def answer_decoder(kind: type) -> msgspec.msgpack.Decoder[Any]:
+    """For the `R` of a `Message[R]`."""
+    (answer,) = typing.get_args(kind.__orig_bases__[0])  # type: ignore[attr-defined]
+    return msgspec.msgpack.Decoder(answer)

@@ -1,0 +1,1 @@
+"""Choose static kernels, and change to others while models serve."""

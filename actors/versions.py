@@ -1,0 +1,146 @@
+"""Bring one version of a model to the point where it can serve, or leave nothing of it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import anyio
+
+from opstage.actors.base.supervisor import Supervisor
+from opstage.actors.device import Device
+from opstage.actors.executor.local import Executor, Served
+from opstage.actors.executor.messages import Drain, ModelSpec, Run
+from opstage.actors.isolation.host.remote import RemoteExecutor
+from opstage.actors.loader import Loader
+from opstage.actors.static.selection import Selection
+from opstage.device.stats import ModelStats
+from opstage.errors import InvalidInputError, LoadError, LoadTimeoutError, RunError
+from opstage.loader.libraries.bundle import Bundle, Library
+from opstage.loader.libraries.library import Key, key_of
+from opstage.sources import LoadOptions, model_source, read_spec
+from opstage.values import Signature, ValueInfo, describe
+
+_CLEAN_UP_SECONDS = 0.25
+
+
+@dataclass(eq=False)
+class Version:
+    """An executor that is ready, and what it was made from."""
+
+    executor: Served
+    options: LoadOptions
+    libraries: dict[Library, Bundle]
+    pins: int = 0
+    final: ModelStats | None = None
+    """Its figures as it retired."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The actors that all of a runtime's models share."""
+
+    supervisor: Supervisor
+    loader: Loader
+    device: Device
+    kernels: Selection
+
+    async def start_version(
+        self,
+        name: str,
+        source: str | bytes,
+        options: LoadOptions,
+        previous: Version | None = None,
+        allow_breaking: bool = False,
+    ) -> Version:
+        """Load, check and warm up. A cancelled or late load is cleaned up in the background."""
+        number = previous.executor.spec.version + 1 if previous else 1
+        kept = previous.libraries if previous else {}
+        executor = reading = None
+        try:
+            with anyio.move_on_after(options.timeout):
+                reading = await self.supervisor.offload(
+                    partial(read_spec, name, number, source, options, kept)
+                )
+                executor = self._executor(reading.spec, options)
+                await self.supervisor.start(executor)
+                try:
+                    if previous and not allow_breaking:
+                        _check_compatible(previous.executor.signature, executor.signature)
+                    await self.kernels.adopt(executor)
+                    await _warm_up(executor, options)
+                except Exception:
+                    await self.supervisor.stop(executor)
+                    raise
+                version, executor = _version(executor, options, reading.keys), None
+                return version
+            if executor:  # Its leases usually go at once. What hangs is left to the background.
+                with anyio.move_on_after(_CLEAN_UP_SECONDS):
+                    await self.supervisor.stop(executor)
+            raise LoadTimeoutError(
+                f"model {model_source(source).label!r} did not load within {options.timeout:g} s; "
+                "look for a library or op that hangs as it starts, or raise timeout="
+            )
+        finally:
+            if executor:
+                self.supervisor.begin_stop(executor)
+            if reading and reading.unpacked:
+                self.supervisor.in_thread(reading.unpacked.close)
+
+    def _executor(self, spec: ModelSpec, options: LoadOptions) -> Served:
+        self.supervisor.check()
+        kind = RemoteExecutor if options.isolate else Executor
+        return kind(self.supervisor, self.loader, self.device, spec)
+
+
+def _version(executor: Served, options: LoadOptions, keys: Mapping[Library, Key]) -> Version:
+    bundles = {key_of(bundle): bundle for bundle in executor.spec.bundles}
+    libraries = {library: bundles[key] for library, key in keys.items()}
+    return Version(executor, replace(options, ops=[*libraries, *options.classes]), libraries)
+
+
+async def _warm_up(executor: Served, options: LoadOptions) -> None:
+    for index, inputs in enumerate(options.warmups):
+        try:
+            await executor.ask(Run(inputs))
+        except (InvalidInputError, RunError) as error:
+            raise LoadError(f"warm-up {index} of {executor.label} failed: {error}") from error
+    if options.warmups and options.batching:
+        await executor.ask(Drain())  # They may have begun the trial of its batching.
+
+
+def _check_compatible(old: Signature, new: Signature) -> None:
+    for change in _breaking_changes(old, new):
+        raise LoadError(
+            f"the new version would break callers: {change}; to swap anyway, pass "
+            "allow_breaking=True"
+        )
+
+
+def _breaking_changes(old: Signature, new: Signature) -> Iterator[str]:
+    for side, before, after in (
+        ("input", old.inputs, new.inputs),
+        ("output", old.outputs, new.outputs),
+    ):
+        now = {info.name: info for info in after}
+        for was in before:
+            if (info := now.get(was.name)) is None:
+                yield f"{side} {was.name!r} is gone, and it has {describe(after)}"
+            elif not (_covers(info, was) if side == "input" else _covers(was, info)):
+                yield f"{side} {was.name!r} was {was.type} and is now {info.type}"
+    required = {info.name for info in old.inputs if not info.optional}
+    for info in new.inputs:
+        if not info.optional and info.name not in required:
+            yield f"input {info.name!r} is now required"
+
+
+def _covers(wide: ValueInfo, narrow: ValueInfo) -> bool:
+    """Whether every value of one type is a value of the other. An unknown rank is trusted."""
+    if (wide.kind, wide.element) != (narrow.kind, narrow.element):
+        return False
+    if wide.item and narrow.item:
+        return _covers(wide.item, narrow.item)
+    if wide.shape is None or narrow.shape is None:
+        return True
+    return len(wide.shape) == len(narrow.shape) and all(
+        not isinstance(a, int) or a == b for a, b in zip(wide.shape, narrow.shape, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""ONNX Runtime's environment and sessions."""

@@ -1,0 +1,1 @@
+"""Check what callers give, and convert it to what the core takes."""

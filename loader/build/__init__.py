@@ -1,0 +1,1 @@
+"""Compile op libraries from source."""

@@ -1,0 +1,214 @@
+"""Build op libraries from source, once for each content.
+
+A *recipe* is all that is known before compiling: sources, flags and compilers. Its folder in the
+cache has one *build* for each set of headers met, with a manifest of their digests.
+"""
+
+import fcntl
+import functools
+import hashlib
+import json
+import os
+import platform
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from opstage.errors import LoadError
+from opstage.loader.build.compilers import (
+    Language,
+    compile_library,
+    join_flags,
+    language_of,
+    paths_in,
+)
+from opstage.options import as_list
+
+StrPath = str | os.PathLike[str]
+
+_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH")
+_TRIES = 3
+_building: dict[tuple[Path, ...], Future[Path | None]] = {}
+os.register_at_fork(after_in_child=_building.clear)
+
+
+def get_include() -> str:
+    """The folder to give a compiler's `-I`, so that it finds `<opstage/op.hpp>`."""
+    return str(Path(__file__).absolute().parents[2] / "include")
+
+
+def is_source(path: object) -> bool:
+    """Whether this is the path of a file that `build_ops` compiles, going by its suffix."""
+    return isinstance(path, str | os.PathLike) and language_of(Path(path)) is not None
+
+
+def cache_folder() -> Path:
+    """Where opstage keeps what it can make again."""
+    if chosen := os.environ.get("OPSTAGE_CACHE"):
+        return Path(chosen).absolute()
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base, "opstage").absolute()
+
+
+def build_ops(sources: StrPath | Sequence[StrPath], flags: Sequence[str] = ()) -> Path:
+    """Compile C, C++ and CUDA sources into one op library, and give its cached path. Blocks.
+
+    `flags` go to the compiler and the linker, after `-O2 -g -fPIC` and, except for C, `-std=c++17`.
+    Nothing is compiled unless a source, a header, a flag or the compiler has changed.
+    """
+    if isinstance(flags, str | bytes):
+        raise TypeError(f"flags is a list of strings; write flags={flags.split()!r}")
+    paths = [sources] if isinstance(sources, str | os.PathLike) else as_list("sources", sources)
+    words = [os.fspath(flag) for flag in as_list("flags", flags)]
+    if not paths:
+        raise ValueError("build_ops needs at least one source")
+    try:
+        for _ in range(_TRIES):
+            recipe = _Recipe([_source(path) for path in paths], words)
+            if library := recipe.find() or _build_once(recipe):
+                return library
+    except OSError as error:
+        raise LoadError(
+            f"could not build {paths[0]}: {error}; builds are kept in {cache_folder()}, which "
+            "$OPSTAGE_CACHE moves"
+        ) from error
+    raise LoadError(f"could not build {paths[0]}: its files keep changing; try again")
+
+
+def _build_once(recipe: "_Recipe") -> Path | None:
+    """Threads that ask at the same time share one outcome, so an error too is found only once."""
+    key, mine = (recipe.folder, *recipe.places), Future[Path | None]()
+    if (theirs := _building.setdefault(key, mine)) is mine:
+        try:
+            mine.set_result(recipe.build())
+        except Exception as error:
+            mine.set_exception(error)
+        finally:
+            del _building[key]
+            if not mine.done():  # This thread was interrupted; the others try again.
+                mine.set_result(None)
+    return theirs.result()
+
+
+def _source(given: StrPath) -> tuple[Path, Language]:
+    path = Path(given).absolute()
+    if (language := language_of(path)) is None:
+        raise LoadError(f"cannot build {given}: a source's name ends in .c, .cpp, .cc, .cxx or .cu")
+    if not path.is_file():
+        what = "it is not a regular file" if path.exists() else "No such file or directory"
+        raise LoadError(f"cannot build {given}: {what}")
+    return path, language
+
+
+class _Recipe:
+    def __init__(self, sources: list[tuple[Path, Language]], flags: list[str]) -> None:
+        self.sources = list(dict.fromkeys(sources))
+        self.flags = [f"-I{get_include()}", *join_flags(flags)]
+        self.name = f"lib{sources[0][0].stem}.so"
+        self.places = list(dict.fromkeys(path.parent for path, _ in sources))
+        self.named = list(paths_in(self.flags))
+        # Debug information records where the compiler ran, so fix that unless a flag needs it.
+        self.cwd = "/" if all(map(os.path.isabs, self.named)) else os.getcwd()
+        self.folder = cache_folder() / "ops" / self._key()
+
+    def find(self) -> Path | None:
+        """The build whose headers are as they were, if there is one."""
+        for manifest in self.folder.glob("*/manifest.json"):
+            library = manifest.with_name(self.name)
+            try:
+                made = json.loads(manifest.read_bytes())
+                same = made["headers"] == self._state(made["headers"]["files"])
+                if same and made["library"] == _digest(str(library)):
+                    return library
+            except (OSError, ValueError, KeyError):
+                continue  # A header is gone, or the cache is being cleared.
+        return None
+
+    def build(self) -> Path | None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                return self.find() or self._compile()
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
+
+    def _compile(self) -> Path | None:
+        """None if an input changed meanwhile, since there is no telling which version was read."""
+        with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
+            output, started = Path(scratch, self.name), time.time_ns()
+            included = compile_library(self.sources, self.flags, output, self.cwd)
+            headers = self._state(sorted(map(self._relative, included)))
+            edited = any(started < os.stat(path).st_ctime_ns <= time.time_ns() for path in included)
+            if edited or self._key() != self.folder.name:
+                return None
+            ready, final = Path(scratch, "ready"), self.folder / _hash(headers)
+            ready.mkdir()
+            made = {"headers": headers, "library": _digest(str(output))}
+            output.rename(ready / self.name)
+            (ready / "manifest.json").write_text(json.dumps(made))
+            shutil.rmtree(final, ignore_errors=True)  # Only a damaged build can be there.
+            return ready.rename(final) / self.name
+
+    def _key(self) -> str:
+        commands = [language.command(self.flags) for _, language in self.sources]
+        programs = {
+            shutil.which(word) for start, _ in commands for word in start if word[:1] != "-"
+        }
+        return _hash(
+            [(path.name, self.places.index(path.parent)) for path, _ in self.sources],
+            [_digest(str(path)) for path, _ in self.sources],
+            commands,
+            [(s.st_size, s.st_mtime_ns) for s in map(os.stat, sorted(filter(None, programs)))],
+            [_digest(path) for path in self.named if os.path.isfile(path)],
+            [self.cwd, platform.machine(), *map(os.environ.get, _SEARCH_PATHS)],
+            _processor() if any(flag.endswith("=native") for flag in self.flags) else "",
+        )
+
+    def _relative(self, path: str) -> str:
+        """Name a header by its source's folder, so that a copy of that folder is found built."""
+        if not any(path.startswith(os.path.join(named, "")) for named in self.named):
+            for number, place in enumerate(self.places):
+                if path.startswith(f"{place}/"):
+                    return f"{number}{path.removeprefix(str(place))}"
+        return path
+
+    def _state(self, headers: Iterable[str]) -> dict[str, object]:
+        """The headers' digests, and the names in the user's folders that could hide one of them."""
+        files = {}
+        for header in headers:
+            number, _, rest = header.partition("/")
+            files[header] = _digest(f"{self.places[int(number)]}/{rest}" if number else header)
+        words = {word for header in files for word in header.split("/")[-2:]}
+        folders = [*self.places, *map(Path, filter(os.path.isdir, self.named))]
+        return {"files": files, "near": [sorted(words & {*os.listdir(f)}) for f in folders]}
+
+
+def _hash(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
+
+
+def _digest(path: str) -> str:
+    status = os.stat(path)
+    # Timestamps are coarse: a file that has only just changed may change again and look the same.
+    settled = time.time_ns() - status.st_ctime_ns > 2e9
+    read = _read_digest if settled else _read_digest.__wrapped__
+    return read(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.lru_cache(4096)
+def _read_digest(path: str, *version: int) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@functools.cache
+def _processor() -> list[str]:
+    """What `-march=native` and `-arch=native` mean here; machines may share a cache."""
+    cpu = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]
+    gpus = "".join(map(Path.read_text, Path("/proc/driver/nvidia/gpus").glob("*/information")))
+    return cpu + sorted(set(re.findall(r"^Model:.*", gpus, re.M)))

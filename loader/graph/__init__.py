@@ -1,0 +1,1 @@
+"""Read, edit and write a model's graph without its weights."""

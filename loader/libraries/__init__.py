@@ -1,0 +1,1 @@
+"""Read native libraries as checked bytes, and open private copies of them."""

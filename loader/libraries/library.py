@@ -1,0 +1,185 @@
+"""Open and close libraries. The process has one copy of each, whichever runtimes hold it.
+
+Everything here blocks, may run a library's own code, and may be called from any thread.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opstage import _core
+from opstage.errors import LoadError
+from opstage.loader.libraries import shared as system
+from opstage.loader.libraries.bundle import Bundle
+from opstage.loader.libraries.probe import Attempt, probe, refusal
+from opstage.loader.libraries.sealed import Files, Layout
+
+Key = tuple[str, str | None]
+"""A digest and, for a library loaded in place, its path."""
+
+_KEPT = "keep_loaded=True"
+_HELD = "something still uses it, such as a thread_local with a destructor or an output's memory"
+_HAZARDS = {
+    "it can start threads": (
+        b"pthread_create\0",
+        b"thrd_create\0",
+        b"timer_create\0",
+        b"_ZNSt6thread15_M_start_thread",  # std::thread and std::async
+    ),
+    "it can leave a pthread_key destructor": (b"pthread_key_create\0", b"tss_create\0"),
+}
+"""Imports with which a library can have its code called after it has gone."""
+_MAX_PROBED = 4096
+
+
+@dataclass
+class _Copy:
+    """A bundle that is open, or was closed and is still mapped."""
+
+    files: Files
+    pinned: str | None
+    """Why it is never to be unloaded."""
+    holders: int = 0
+    turns: _core.Turns = field(default_factory=_core.Turns)
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.busy: set[Key] = set()
+        self.copies: dict[Key, _Copy] = {}
+        self.probed: dict[Key, str | None] = {}
+        """The probe's verdict on the bundles that last passed it."""
+
+
+_process = _Process()
+# A forked child's copies are named after its parent's descriptors, so it starts afresh.
+os.register_at_fork(after_in_child=lambda: _Process.__init__(_process))
+
+
+class OpenLibrary:
+    """One hold on the process's copy of a bundle."""
+
+    def __init__(self, key: Key, copy: _Copy, handle: _core.Library) -> None:
+        self.handle = handle
+        self._key = key
+        self._copy: _Copy | None = copy
+
+    def close(self, keep_loaded: bool = False) -> str | None:
+        """Let go. Returns None if the library has left the process, and otherwise why not."""
+        with _turn(self._key):
+            copy, self._copy = self._copy, None
+            if copy is not None:
+                if keep_loaded and not copy.pinned:
+                    _core.Library(copy.files.paths[0], pinned=True).close()
+                    copy.pinned = _KEPT
+                self.handle.close()
+                copy.holders -= 1
+        return resident().get(self._key)
+
+
+def key_of(bundle: Bundle) -> Key:
+    return bundle.digest, bundle.in_place
+
+
+def turns_of(bundle: Bundle) -> _core.Turns:
+    """What the ops of an open bundle share, across all models and runtimes."""
+    return _process.copies[key_of(bundle)].turns
+
+
+def open_library(bundle: Bundle, attempt: Attempt | None = None) -> OpenLibrary:
+    """Open a bundle, after trying it in a child process if its bytes are new to this one."""
+    key, attempt = key_of(bundle), attempt or Attempt()
+    try:
+        with _turn(key, attempt):
+            copy = _process.copies.get(key) or _prepare(bundle, attempt)
+            pinned = copy.pinned or (_KEPT if bundle.keep_loaded else None)
+            with _process.changed:
+                _process.copies[key] = copy
+            try:
+                handle = _core.Library(copy.files.paths[0], pinned=pinned is not None)
+            except _core.Error as error:
+                raise refusal(bundle.name, copy.files.translate(str(error))) from None
+            copy.pinned = pinned
+            copy.holders += 1
+            return OpenLibrary(key, copy, handle)
+    except OSError as error:
+        raise LoadError(f"cannot load library {bundle.name}: {error}") from error
+    except LoadError:
+        resident()
+        raise
+
+
+def resident() -> dict[Key, str]:
+    """The bundles that are mapped in this process, each with the reason. Runs no library's code.
+
+    The maps decide, since `dlclose` succeeds either way. Copies that have gone are forgotten.
+    """
+    with _process.changed:
+        idle = [k for k, c in _process.copies.items() if not c.holders and k not in _process.busy]
+        maps = Path("/proc/self/maps").read_bytes() if idle else b""
+        for key in idle:
+            if not _process.copies[key].files.mapped(maps):
+                _process.copies.pop(key).files.close()
+        return {
+            key: copy.pinned or ("another runtime leases it" if copy.holders else _HELD)
+            for key, copy in _process.copies.items()
+        }
+
+
+def _prepare(bundle: Bundle, attempt: Attempt) -> _Copy:
+    key, layout = key_of(bundle), Layout(bundle)
+    if bundle.in_place:
+        _check_not_overwritten(bundle, bundle.in_place)
+    with _process.changed:
+        known, verdict = key in _process.probed, _process.probed.pop(key, None)
+    if not known:
+        verdict = probe(layout, attempt)
+    with _process.changed:
+        _process.probed[key] = verdict
+        if len(_process.probed) > _MAX_PROBED:
+            del _process.probed[next(iter(_process.probed))]
+    attempt.check()
+    system.pin(layout.shared.items())
+    return _Copy(Files(layout), verdict or _hazard(layout))
+
+
+def _hazard(layout: Layout) -> str | None:
+    for elf in layout.elves:
+        imports = elf.symbols["section"] == 0
+        for reason, names in _HAZARDS.items():
+            if any(len(elf.starting(name, imports)) for name in names):
+                return reason
+    return None
+
+
+def _check_not_overwritten(bundle: Bundle, path: str) -> None:
+    """glibc knows a file by its inode too, and would answer with the code that it has mapped."""
+    inode = os.stat(path).st_ino
+    for key in resident():
+        copy = _process.copies.get(key)
+        if key[1] == path and copy and copy.files.inode == inode:
+            raise LoadError(
+                f"library {bundle.name} was overwritten while loaded with in_place=True; write "
+                "each build to a new file, and rename it over the old"
+            )
+
+
+@contextmanager
+def _turn(key: Key, attempt: Attempt | None = None) -> Iterator[None]:
+    """Be the only thread that opens or closes this bundle."""
+    with _process.changed:
+        while key in _process.busy:
+            if attempt:
+                attempt.check()
+            _process.changed.wait(0.05 if attempt else None)
+        _process.busy.add(key)
+    try:
+        yield
+    finally:
+        with _process.changed:
+            _process.busy.discard(key)
+            _process.changed.notify_all()

@@ -1,0 +1,1 @@
+"""What ops a model has, and an instance for each of their nodes."""

@@ -1,0 +1,1 @@
+"""A model, its libraries and its ops' state in one file."""

@@ -1,0 +1,1 @@
+"""Shape profiles, and the kernels that are compiled for them."""

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <deque>
+
+#include "base/turns.hpp"
+#include "ops/node.hpp"
+
+namespace opstage {
+
+// A node's attributes, each as one or more tensors.
+class Attributes {
+ public:
+  // Copies the value, which may borrow its data.
+  void add(const std::string& name, const Value& value);
+  const opstage_tensor* find(std::string_view name, size_t index) const;
+
+ private:
+  struct Tensor {
+    Shape shape;
+    std::vector<std::max_align_t> data;
+    TensorView view;
+  };
+  std::map<std::string, std::deque<Tensor>, std::less<>> tensors_;
+};
+
+// A node whose op is in a library. Each method runs that op's code.
+//
+// Unless the op is thread-safe, its set-up and teardown take the library's turns. Set-up stops
+// waiting once `give_up` says so. Teardown waits for as long as it takes.
+class NativeNode final : public Node {
+ public:
+  NativeNode(NodeSpec spec, const opstage_op& op, std::shared_ptr<Library> library,
+             std::unique_ptr<Attributes> attributes, std::shared_ptr<Turns> turns,
+             Turns::GiveUp give_up);
+  ~NativeNode() override { destroy(); }
+
+  void prepare();
+  std::string serialize();
+  void deserialize(std::string_view state);
+
+  void execute(Call& call) override;
+  bool has_cuda_kernel() const override { return op_.execute_cuda; }
+  bool infers_shapes() const override { return op_.infer_shapes; }
+  void infer_shapes(Shapes& shapes) override;
+  void destroy() override;
+
+ private:
+  const opstage_op& op() const;
+  Turns::Turn take_turn() { return {turns_.get(), give_up_}; }
+
+  const opstage_op op_;
+  std::shared_ptr<Library> library_;
+  std::unique_ptr<Attributes> attributes_;
+  std::shared_ptr<Turns> turns_;
+  Turns::GiveUp give_up_;
+  void* instance_ = nullptr;
+};
+
+}  // namespace opstage

@@ -1,0 +1,84 @@
+#include "ops/node.hpp"
+
+#include <algorithm>
+
+#include "schedule/executor.hpp"
+
+namespace opstage {
+namespace {
+constexpr size_t kProfileEntries = 64;
+}
+
+void Node::destroy() {
+  set_kernels({});
+  std::lock_guard lock(memory_);
+  persistent_.clear();
+}
+
+void Node::enter(const Job& job) {
+  if (thread_safe_) return;
+  std::unique_lock lock(gate_);
+  while (entered_ && !job.cancelled) left_.wait_for(lock, std::chrono::milliseconds(10));
+  if (job.cancelled) {
+    left_.notify_one();  // The wake-up may have been meant for whoever enters next.
+    throw cancellation();
+  }
+  entered_ = true;
+}
+
+void Node::leave() {
+  if (thread_safe_) return;
+  std::lock_guard lock(gate_);
+  entered_ = false;
+  left_.notify_one();
+}
+
+void* Node::persistent(std::string_view key, size_t size,
+                       const std::function<std::shared_ptr<Block>()>& make) {
+  std::lock_guard lock(memory_);
+  auto found = persistent_.find(key);
+  if (found == persistent_.end()) found = persistent_.emplace(key, make()).first;
+  if (size > found->second->size) {
+    throw Error("persistent memory '" + found->first + "' has " +
+                std::to_string(found->second->size) + " bytes, and cannot grow to " +
+                std::to_string(size));
+  }
+  return found->second->data;
+}
+
+// When the table is full, a newcomer takes the place and the count of the rarest entry. That keeps
+// whatever makes up more than one in `kProfileEntries` of the calls, however late it comes.
+std::shared_ptr<const Kernel> Node::observe(std::span<const TensorView> inputs) {
+  thread_local InputKey key;
+  key.clear();
+  for (const TensorView& input : inputs) {
+    key.insert(key.end(), {input.type, input.rank});
+    key.insert(key.end(), input.shape, input.shape + input.rank);
+  }
+  std::lock_guard lock(tables_);
+  if (auto found = std::ranges::find(seen_, key, &Seen::key); found != seen_.end()) {
+    ++found->count;
+  } else if (seen_.size() < kProfileEntries) {
+    seen_.push_back({key, 1, 0});
+  } else {
+    Seen& rarest = *std::ranges::min_element(seen_, {}, &Seen::count);
+    rarest.key = key;
+    rarest.inherited = rarest.count++;
+  }
+  auto kernel = std::ranges::find(kernels_, key, &Kernel::key);
+  return kernel == kernels_.end() ? nullptr : *kernel;
+}
+
+std::vector<std::pair<InputKey, uint64_t>> Node::profile() {
+  std::vector<std::pair<InputKey, uint64_t>> profile;
+  std::lock_guard lock(tables_);
+  for (const Seen& seen : seen_) profile.emplace_back(seen.key, seen.count - seen.inherited);
+  return profile;
+}
+
+void Node::set_kernels(std::vector<std::shared_ptr<const Kernel>> kernels) {
+  std::lock_guard lock(tables_);
+  kernels_.swap(kernels);
+}
+
+}  // namespace opstage

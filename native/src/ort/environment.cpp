@@ -1,0 +1,123 @@
+#include "ort/environment.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <mutex>
+#include <set>
+
+#include "base/error.hpp"
+#include "ort/allocator.hpp"
+
+namespace opstage::ort {
+
+Api api;
+const OrtApiBase* api_base = nullptr;
+
+namespace {
+
+struct Shared {
+  std::mutex mutex;
+  OrtEnv* handle = nullptr;
+  int threads = 0;
+  size_t references = 0;
+  unsigned born = 0;
+  std::set<int> gpus;
+} shared;
+
+[[maybe_unused]] const int fork_safe = pthread_atfork(
+    [] { shared.mutex.lock(); }, [] { shared.mutex.unlock(); }, [] { shared.mutex.unlock(); });
+
+void open_library(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+  void* entry = library ? dlsym(library, "OrtGetApiBase") : nullptr;
+  if (!entry) throw Error(dlerror());
+  const OrtApiBase* base = reinterpret_cast<const OrtApiBase* (*)()>(entry)();
+  auto table = static_cast<void* const*>(base->GetApi(kApiVersion));
+  if (!table) {
+    throw Error(std::string("version ") + base->GetVersionString() +
+                " is too old; install 1.24 or later");
+  }
+#define OPSTAGE_FIND(index, name, result, arguments) \
+  api.name = reinterpret_cast<decltype(api.name)>(table[index]);
+  OPSTAGE_ORT_SLOTS(OPSTAGE_FIND)
+#undef OPSTAGE_FIND
+  api_base = base;
+}
+
+// Where the next space outside any brackets is.
+size_t end_of_word(const std::string& text, size_t at) {
+  for (int depth = 0; at < text.size() && (depth || text[at] != ' '); ++at) {
+    depth += (text[at] == '(' || text[at] == '[') - (text[at] == ')' || text[at] == ']');
+  }
+  return at;
+}
+
+// Without the source file and the C++ signature that ONNX Runtime puts before the useful words.
+std::string plain(std::string text) {
+  for (size_t start; (start = text.find("/onnxruntime_src/")) != text.npos;) {
+    const size_t arguments = text.find('(', start);
+    size_t end = end_of_word(text, arguments == text.npos ? start : arguments);
+    for (const std::string_view more : {" const", " [with"}) {
+      if (text.compare(end, more.size(), more) == 0) end = end_of_word(text, end + 1);
+    }
+    text.erase(start, end + 1 - start);
+  }
+  return text.erase(text.find_last_not_of(" \n") + 1);
+}
+
+OrtEnv* create(int threads) {
+  auto pools = make(api.ReleaseThreadingOptions, api.CreateThreadingOptions);
+  check(api.SetGlobalIntraOpNumThreads(pools.get(), threads));
+  check(api.SetGlobalInterOpNumThreads(pools.get(), 1));
+  // Every failure reaches its caller, so none needs logging as well.
+  auto created =
+      make(api.ReleaseEnv, api.CreateEnvWithGlobalThreadPools, kFatal, "opstage", pools.get());
+  check(api.RegisterAllocator(created.get(), &host_allocator()));
+  return created.release();
+}
+
+}  // namespace
+
+void check(OrtStatus* status) {
+  if (!status) return;
+  const Owned<OrtStatus> owned(status, api.ReleaseStatus);
+  throw Error(plain(api.GetErrorMessage(status)));
+}
+
+Environment::Environment(const std::string& library, int wanted) {
+  std::lock_guard lock(shared.mutex);
+  if (!api_base) open_library(library);
+  if (!shared.handle) {
+    shared.handle = create(wanted);
+    shared.threads = wanted;
+    shared.gpus.clear();
+    shared.born = process::generation();
+  }
+  ++shared.references;
+  handle = shared.handle;
+  threads = shared.born == process::generation() ? shared.threads : 0;
+}
+
+// References that a child inherits are leaked, so there the count never reaches zero.
+Environment::~Environment() {
+  std::lock_guard lock(shared.mutex);
+  if (--shared.references == 0) api.ReleaseEnv(std::exchange(shared.handle, nullptr));
+}
+
+void Environment::serve_memory(int ordinal) const {
+  std::lock_guard lock(shared.mutex);
+  if (shared.gpus.contains(ordinal)) return;
+  check(api.RegisterAllocator(handle, &gpu_allocator(ordinal)));
+  shared.gpus.insert(ordinal);
+}
+
+std::vector<std::string> Environment::providers() const {
+  char** names = nullptr;
+  const int count = get<int>(api.GetAvailableProviders, &names);
+  std::vector<std::string> providers(names, names + count);
+  check(api.ReleaseAvailableProviders(names, count));
+  return providers;
+}
+
+}  // namespace opstage::ort

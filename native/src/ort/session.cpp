@@ -1,0 +1,145 @@
+#include "ort/session.hpp"
+
+#include <algorithm>
+
+#include "base/denormals.hpp"
+
+namespace opstage::ort {
+namespace {
+
+void append_provider(OrtSessionOptions* options, const std::string& name, const Entries& entries,
+                     uintptr_t gpu_stream) {
+  std::vector<const char*> keys, values;
+  for (auto& [key, value] : entries) keys.push_back(key.c_str()), values.push_back(value.c_str());
+  if (name != kCudaProvider) {
+    return check(api.SessionOptionsAppendExecutionProvider(options, name.c_str(), keys.data(),
+                                                           values.data(), keys.size()));
+  }
+  auto cuda = make(api.ReleaseCUDAProviderOptions, api.CreateCUDAProviderOptions);
+  check(api.UpdateCUDAProviderOptions(cuda.get(), keys.data(), values.data(), keys.size()));
+  check(api.UpdateCUDAProviderOptionsWithValue(cuda.get(), "user_compute_stream",
+                                               reinterpret_cast<void*>(gpu_stream)));
+  check(api.SessionOptionsAppendExecutionProvider_CUDA_V2(options, cuda.get()));
+}
+
+Owned<OrtSessionOptions> make_options(const SessionSettings& settings) {
+  auto owned = make(api.ReleaseSessionOptions, api.CreateSessionOptions);
+  OrtSessionOptions* options = owned.get();
+  check(api.SetSessionLogSeverityLevel(options, kFatal));
+  check(api.SetSessionGraphOptimizationLevel(options, settings.optimization));
+  check(settings.threads ? api.SetIntraOpNumThreads(options, settings.threads)
+                         : api.DisablePerSessionThreads(options));
+  check(api.DisableCpuMemArena(options));
+  // A plan is kept for each distinct set of shapes, without bound.
+  if (!settings.plan_memory) check(api.DisableMemPattern(options));
+  check(api.AddSessionConfigEntry(options, "session.use_env_allocators", "1"));
+  for (auto& [key, value] : settings.config) {
+    check(api.AddSessionConfigEntry(options, key.c_str(), value.c_str()));
+  }
+  if (settings.save_to) check(api.SetOptimizedModelFilePath(options, settings.save_to->c_str()));
+  for (auto& [name, entries] : settings.providers) {
+    append_provider(options, name, entries, settings.gpu_stream);
+  }
+  for (auto& library : settings.libraries) {
+    using Register = OrtStatus* (*)(OrtSessionOptions*, const OrtApiBase*);
+    check(reinterpret_cast<Register>(library->register_with_ort)(options, api_base));
+  }
+  return owned;
+}
+
+OrtAllocator* plain_allocator() { return get<OrtAllocator*>(api.GetAllocatorWithDefaultOptions); }
+
+std::string take(char* text) {
+  std::string copy = text;
+  check(api.AllocatorFree(plain_allocator(), text));
+  return copy;
+}
+
+}  // namespace
+
+Session::Session(std::shared_ptr<Environment> environment, std::string_view model, bool is_path,
+                 SessionSettings settings)
+    : parts_(std::make_unique<Parts>()) {
+  parts_->environment = std::move(environment);
+  parts_->settings = std::move(settings);
+  // Constants are folded on this thread, and the process's first session would leave it changed.
+  const Denormals denormals(denormals_are_zero());
+  auto options = make_options(parts_->settings);
+  parts_->ops.add(parts_->settings.nodes, parts_->settings.gpu_stream != 0, options.get());
+  const OrtEnv* env = parts_->environment->handle;
+  try {
+    parts_->session = is_path ? make(api.ReleaseSession, api.CreateSession, env,
+                                     std::string(model).c_str(), options.get())
+                              : make(api.ReleaseSession, api.CreateSessionFromArray, env,
+                                     model.data(), model.size(), options.get());
+  } catch (const Error&) {
+    if (!parts_->ops.failure) throw;
+  }
+  if (parts_->ops.failure) throw *parts_->ops.failure;
+}
+
+OrtSession* Session::handle() const {
+  return parts_ ? parts_->session.get() : throw Error("the session is closed");
+}
+
+std::vector<bool> Session::outputs_on_gpu() const {
+  std::vector<const OrtMemoryInfo*> places(get<size_t>(api.SessionGetOutputCount, handle()));
+  check(api.SessionGetMemoryInfoForOutputs(handle(), places.data(), places.size()));
+  std::vector<bool> on_gpu;
+  for (const OrtMemoryInfo* place : places) {
+    int kind = 0;
+    api.MemoryInfoGetDeviceType(place, &kind);
+    on_gpu.push_back(kind == kGpu);
+  }
+  return on_gpu;
+}
+
+bool Session::denormals_are_zero() const {
+  const auto found = parts_->settings.config.find("session.set_denormal_as_zero");
+  return found != parts_->settings.config.end() && found->second == "1";
+}
+
+bool Session::needs_gil() const {
+  return std::ranges::any_of(parts_->settings.nodes, [](auto& node) { return node->needs_gil(); });
+}
+
+std::vector<std::pair<std::string, Type>> Session::describe(Side side) const {
+  auto pick = [side](auto inputs, auto defaults, auto outputs) {
+    return side == Side::inputs ? inputs : side == Side::defaults ? defaults : outputs;
+  };
+  auto count = pick(api.SessionGetInputCount, api.SessionGetOverridableInitializerCount,
+                    api.SessionGetOutputCount);
+  auto name = pick(api.SessionGetInputName, api.SessionGetOverridableInitializerName,
+                   api.SessionGetOutputName);
+  auto type = pick(api.SessionGetInputTypeInfo, api.SessionGetOverridableInitializerTypeInfo,
+                   api.SessionGetOutputTypeInfo);
+  std::vector<std::pair<std::string, Type>> values;
+  for (size_t i = 0, end = get<size_t>(count, handle()); i < end; ++i) {
+    values.emplace_back(take(get<char*>(name, handle(), i, plain_allocator())),
+                        read_type(make(api.ReleaseTypeInfo, type, handle(), i).get()));
+  }
+  return values;
+}
+
+Metadata Session::metadata() const {
+  auto owned = make(api.ReleaseModelMetadata, api.SessionGetModelMetadata, handle());
+  OrtAllocator* allocator = plain_allocator();
+  Metadata metadata{.version = get<int64_t>(api.ModelMetadataGetVersion, owned.get())};
+  for (auto text : {api.ModelMetadataGetProducerName, api.ModelMetadataGetGraphName,
+                    api.ModelMetadataGetGraphDescription, api.ModelMetadataGetDomain,
+                    api.ModelMetadataGetDescription}) {
+    metadata.texts.push_back(take(get<char*>(text, owned.get(), allocator)));
+  }
+  char** keys = nullptr;
+  auto count =
+      get<int64_t>(api.ModelMetadataGetCustomMetadataMapKeys, owned.get(), allocator, &keys);
+  for (char* owned_key : std::span(keys, count)) {
+    const std::string key = take(owned_key);
+    metadata.pairs[key] = take(
+        get<char*>(api.ModelMetadataLookupCustomMetadataMap, owned.get(), allocator, key.c_str()));
+  }
+  if (keys) check(api.AllocatorFree(allocator, keys));
+  return metadata;
+}
+
+}  // namespace opstage::ort
