@@ -27,7 +27,7 @@ class Resources:
     weight_bytes: int = 0
     gpu: GpuStream | None = None
     loading: threading.Lock = field(default_factory=threading.Lock)
-    """Held for as long as a thread may add to the engine."""
+    """Held for as long as a thread may add to them."""
     ending: threading.Event = field(default_factory=threading.Event)
     """Tells that thread that nobody waits for it any more."""
 
@@ -64,19 +64,13 @@ class Resources:
             self.core.join()
             for stream in (*self.core.attached_streams(), *self.core.main_streams()):
                 self._end_stream(stream, report)
-            self._end_sessions()
-            while self.nodes:
-                self.nodes.pop().destroy()
+            if self.gpu and self.backend.gone():
+                _stranded.extend(self.sessions)
+                self.sessions.clear()
+            free(self.sessions, self.nodes)
             self.core.release_memory()
             if self.weight_bytes >= 1 << 20:
                 _core.trim_heap()
-
-    def _end_sessions(self) -> None:
-        while self.sessions:
-            if self.gpu and self.backend.gone():
-                _stranded.append(self.sessions.pop())
-            else:
-                self.sessions.pop().close()
 
     def _end_stream(self, stream: _core.Stream, report: Report) -> None:
         stream.join()
@@ -89,3 +83,11 @@ class Resources:
                 report(step, stream, f"{step} failed: {error}")
             else:
                 report(step, stream, "")
+
+
+def free(sessions: list[_core.Session], nodes: list[_core.Node]) -> None:
+    """The sessions go first, since they call the nodes."""
+    while sessions:
+        sessions.pop().close()
+    while nodes:
+        nodes.pop().destroy()

@@ -1,18 +1,12 @@
-"""Read and write opstage's small, versioned JSON files, and write any file atomically."""
+"""Read and write opstage's small, versioned JSON files."""
 
-import errno
 import json
-import os
-import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from opstage.errors import LoadError
-from opstage.loader.reader import open_reader
+from opstage.loader.files import StrPath, atomically, open_reader
 
 T = TypeVar("T")
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -57,7 +51,7 @@ def read_document(label: str, path: str, kind: type[T], latest: int, limit: int)
         raise LoadError(f"{label} is not valid: {error}") from error
 
 
-def write_document(path: str | os.PathLike[str], value: object) -> None:
+def write_document(path: StrPath, value: object) -> None:
     with atomically(path) as file:
         file.write(encode_document(value))
 
@@ -65,26 +59,3 @@ def write_document(path: str | os.PathLike[str], value: object) -> None:
 def check_limit(label: str, what: str, amount: int, limit: int) -> None:
     if amount > limit:
         raise LoadError(f"{label} is too large: {amount:,} {what}, and the limit is {limit:,}")
-
-
-@contextmanager
-def atomically(
-    output: str | os.PathLike[str], check: Callable[[], None] = lambda: None
-) -> Iterator[IO[bytes]]:
-    """A new file, which takes the place of `output` if the block and then `check` succeed."""
-    target = Path(os.path.realpath(output))
-    temporary = target.parent / f".opstage-{secrets.token_hex(8)}.tmp"
-    try:
-        if target.exists() and not target.is_file():
-            raise OSError(errno.EEXIST, "it exists, and is not a regular file")
-        with temporary.open("xb") as file:
-            try:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-                check()
-                temporary.replace(target)
-            finally:
-                temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(output)) from None

@@ -12,7 +12,6 @@ import os
 import platform
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -26,9 +25,8 @@ from opstage.loader.build.compilers import (
     language_of,
     paths_in,
 )
+from opstage.loader.files import StrPath, scratch_folder
 from opstage.options import as_list
-
-StrPath = str | os.PathLike[str]
 
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH")
 _TRIES = 3
@@ -139,14 +137,14 @@ class _Recipe:
 
     def _compile(self) -> Path | None:
         """None if an input changed meanwhile, since there is no telling which version was read."""
-        with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
-            output, started = Path(scratch, self.name), time.time_ns()
+        with scratch_folder(self.folder) as scratch:
+            output, started = scratch / self.name, time.time_ns()
             included = compile_library(self.sources, self.flags, output, self.cwd)
             headers = self._state(sorted(map(self._relative, included)))
             edited = any(started < os.stat(path).st_ctime_ns <= time.time_ns() for path in included)
             if edited or self._key() != self.folder.name:
                 return None
-            ready, final = Path(scratch, "ready"), self.folder / _hash(headers)
+            ready, final = scratch / "ready", self.folder / _hash(headers)
             ready.mkdir()
             made = {"headers": headers, "library": _digest(str(output))}
             output.rename(ready / self.name)

@@ -2,17 +2,17 @@
 
 import filecmp
 import os
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import msgspec
 from onnx import ModelProto, TensorProto
 
 from opstage.errors import LoadError
+from opstage.loader.files import Reader, open_reader, scratch_folder
 from opstage.loader.graph.encode import encode
-from opstage.loader.graph.shapes import fix_shapes, read_signature
 from opstage.loader.graph.traverse import as_text, op_of, tensors, walk
 from opstage.loader.graph.weights import (
     WeightFile,
@@ -23,19 +23,6 @@ from opstage.loader.graph.weights import (
     set_inline,
 )
 from opstage.loader.graph.wire import parse_model
-from opstage.loader.reader import Reader, open_reader
-
-__all__ = [
-    "Graph",
-    "ModelSource",
-    "external_files",
-    "fix_shapes",
-    "is_ort_format",
-    "is_safe_location",
-    "open_graph",
-    "read_signature",
-    "read_skeleton",
-]
 
 _SMALL_MODEL = 1 << 20
 
@@ -65,15 +52,13 @@ class Graph:
         self.weights = WeightFile(lambda: self.folder)
         self._small = False
         self._ort: bytes | Path = b""
-        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        self._files = ExitStack()
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         """A private folder, made on first use and deleted when the graph is closed."""
-        if self._temporary is None:
-            with self._writing():
-                self._temporary = tempfile.TemporaryDirectory(prefix="opstage-", dir=self._scratch)
-        return Path(self._temporary.name)
+        with self._writing():
+            return self._files.enter_context(scratch_folder(self._scratch))
 
     def serialize(self) -> bytes | Path:
         """What ONNX Runtime should load, with any edits to `proto`."""
@@ -124,8 +109,7 @@ class Graph:
     def _close(self) -> None:
         with suppress(OSError):  # A full disk, which has been reported.
             self.weights.close()
-        if self._temporary:
-            self._temporary.cleanup()
+        self._files.close()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

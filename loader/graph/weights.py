@@ -9,8 +9,8 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from opstage.errors import LoadError
+from opstage.loader.files import Reader
 from opstage.loader.graph.wire import DATA_FIELDS, LARGE
-from opstage.loader.reader import Reader
 from opstage.values import DTYPES, TYPE_NAMES
 
 FILE_NAME = "weights.bin"

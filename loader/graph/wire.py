@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
 
 from opstage.errors import LoadError
-from opstage.loader.reader import Reader
+from opstage.loader.files import Reader
 from opstage.values import DTYPES, TYPE_NAMES
 
 LARGE = 4096

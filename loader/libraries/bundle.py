@@ -11,7 +11,8 @@ import msgspec
 
 from opstage import _core
 from opstage.errors import LoadError
-from opstage.loader.build.builder import StrPath, build_ops, is_source
+from opstage.loader.build.builder import build_ops, is_source
+from opstage.loader.files import StrPath
 from opstage.loader.libraries.elf import Elf, Tag
 from opstage.loader.together import read_together
 from opstage.options import as_list

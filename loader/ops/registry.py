@@ -4,7 +4,8 @@ Everything here blocks, and may run the ops' own code.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,13 @@ from onnx import helper
 
 from opstage import _core
 from opstage.errors import LoadError
-from opstage.loader.graph.copy import Graph
+from opstage.loader.graph.copy import Graph, ModelSource, open_graph
 from opstage.loader.graph.nodes import Attribute, OpNode, find_nodes
+from opstage.loader.graph.shapes import fix_shapes
 from opstage.loader.graph.traverse import op_key, op_of
 from opstage.loader.libraries.bundle import Bundle
 from opstage.loader.libraries.library import turns_of
+from opstage.loader.ops.ort_ops import check_distinct
 from opstage.loader.ops.python_ops import Instance, declaration_of
 from opstage.loader.ops.signature import OpSignature
 from opstage.loader.packages.package import NodeState
@@ -79,6 +82,34 @@ class Registry:
             origin = f"class {cls.__module__}.{cls.__qualname__}"
             self._add(Offer(of.domain, of.name, of.signature, cls, origin, of.row_wise))
 
+    @contextmanager
+    def open_graph(
+        self,
+        environment: _core.Environment,
+        source: ModelSource,
+        made: list[_core.Node],
+        abandoned: Callable[[], bool],
+        states: Mapping[str, NodeState],
+        static_shapes: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> Iterator[Graph]:
+        """A bound copy of the graph. In the block, ONNX Runtime's errors become `LoadError`."""
+        origins = {op: offer.origin for op, offer in self.offers.items()}
+        check_distinct(environment, self.ort_libraries, origins)
+        with open_graph(source) as graph:
+            if graph.proto is None and (self.offers or static_shapes is not None):
+                raise LoadError(
+                    f"model {graph.label!r} is in the .ort format, which cannot be edited for "
+                    "opstage ops or static_shapes; use the .onnx that it was made from"
+                )
+            if graph.proto and static_shapes is not None:
+                fix_shapes(graph.proto, static_shapes)
+            self.bind(graph, states, made, abandoned)
+            try:
+                yield graph
+            except _core.Error as error:
+                reason = self._explain(str(error))
+                raise LoadError(f"cannot load model {graph.label!r}: {reason}") from error.__cause__
+
     def bind(
         self,
         graph: Graph,
@@ -117,8 +148,7 @@ class Registry:
         if found and graph.proto:
             graph.proto.opset_import.append(helper.make_opsetid(DOMAIN, 1))
 
-    def explain(self, message: str) -> str:
-        """ONNX Runtime's complaint about a graph, in terms of what the user wrote."""
+    def _explain(self, message: str) -> str:
         if "ORT model verification failed" in message:
             return "the .ort file is truncated or damaged; copy or convert it again"
         if unknown := _UNKNOWN.search(message):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from opstage.errors import LoadError
 from opstage.loader.documents import check_limit
+from opstage.loader.files import Reader
 from opstage.loader.packages.manifest import (
     MANIFEST_NAME,
     MAX_ENTRIES,
@@ -18,7 +19,6 @@ from opstage.loader.packages.manifest import (
     check_path,
     decode_manifest,
 )
-from opstage.loader.reader import Reader
 
 MAX_EXPANSION = 100
 """How many times its own size a package may unpack to, beyond `_FREE_BYTES`."""

@@ -10,8 +10,10 @@ import msgspec
 
 from opstage.errors import LoadError
 from opstage.loader.build.builder import is_source
-from opstage.loader.graph.copy import ModelSource, external_files, read_signature, read_skeleton
+from opstage.loader.files import open_reader
+from opstage.loader.graph.copy import ModelSource, external_files, read_skeleton
 from opstage.loader.graph.nodes import used_ops
+from opstage.loader.graph.shapes import read_signature
 from opstage.loader.libraries.bundle import (
     Bundle,
     Library,
@@ -22,7 +24,6 @@ from opstage.loader.libraries.bundle import (
 )
 from opstage.loader.libraries.elf import Elf
 from opstage.loader.packages.package import inspect_package, is_package
-from opstage.loader.reader import open_reader
 from opstage.values import Shape, ValueInfo
 
 

@@ -4,17 +4,15 @@ import hashlib
 import os
 import re
 import stat
-import tempfile
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
 from typing import IO
 
 import msgspec
 
 from opstage.errors import LoadError, UntrustedCodeError
-from opstage.loader.documents import atomically
+from opstage.loader.files import Reader, StrPath, atomically, open_reader, scratch_folder
 from opstage.loader.graph.copy import ModelSource, external_files
 from opstage.loader.libraries.bundle import Bundle, make_bundle
 from opstage.loader.libraries.elf import Elf
@@ -29,9 +27,8 @@ from opstage.loader.packages.manifest import (
     StateEntry,
     encode_manifest,
 )
-from opstage.loader.reader import Reader, open_reader
 
-PathOrBytes = str | os.PathLike[str] | bytes
+PathOrBytes = StrPath | bytes
 
 _IN_MEMORY = 1 << 20
 _LEAST_ZIP = 100
@@ -90,7 +87,7 @@ def inspect_package(package: PathOrBytes) -> AbstractContextManager[Package]:
 
 
 def write_package(
-    output: str | os.PathLike[str],
+    output: StrPath,
     source: ModelSource,
     bundles: Sequence[Bundle],
     states: Mapping[str, NodeState],
@@ -188,7 +185,7 @@ def _extract(archive: Archive, name: str, stack: ExitStack) -> ModelSource:
         return ModelSource(name, archive.read(manifest.graph), {})
     paths = []
     try:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opstage-")))
+        folder = stack.enter_context(scratch_folder())
         for index, entry in enumerate((manifest.graph, *manifest.data.values())):
             paths.append(str(folder / str(index)))
             with open(paths[-1], "xb") as file:

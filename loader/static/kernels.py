@@ -18,10 +18,10 @@ import msgspec
 from opstage import _core
 from opstage.errors import LoadError
 from opstage.loader.documents import Digest, LaterFormatError, check_limit, read_document
+from opstage.loader.files import open_reader
 from opstage.loader.libraries.bundle import Bundle, make_bundle
 from opstage.loader.libraries.elf import Elf
 from opstage.loader.ops.registry import BoundNode
-from opstage.loader.reader import open_reader
 from opstage.loader.static.profile import OpCall, canonical, constants_of, origins_of
 
 FORMAT = 1

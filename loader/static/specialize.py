@@ -21,7 +21,8 @@ from opstage import _core
 from opstage.errors import LoadError
 from opstage.loader.build.builder import _source, get_include
 from opstage.loader.build.compilers import compile_library, join_flags
-from opstage.loader.documents import atomically, write_document
+from opstage.loader.documents import write_document
+from opstage.loader.files import atomically, scratch_folder
 from opstage.loader.libraries.bundle import make_bundle
 from opstage.loader.libraries.fingerprint import fingerprint
 from opstage.loader.static import kernels
@@ -59,11 +60,8 @@ def specialize(
     """Write kernels for the `top` most frequent signatures of the ops that `sources` define."""
     if output.exists() and not output.is_dir():
         raise LoadError(f"cannot write kernels in {output}: it is not a directory")
-    with (
-        tempfile.TemporaryDirectory(prefix="opstage-") as scratch,
-        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
-    ):
-        compiler = _Compiler(sources, join_flags(flags), Path(scratch))
+    with scratch_folder() as scratch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        compiler = _Compiler(sources, join_flags(flags), scratch)
         plain = compiler.build([])
         hot = _hottest(profile, plain, sources)[:top]
         warnings, builds, inherited = list(_about_variables(plain)), [plain], []

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +13,10 @@ from opstage.actors.base.actor import log
 from opstage.actors.base.supervisor import open_supervisor
 from opstage.device.cpus import usable_cpus
 from opstage.device.ort.sessions import SessionMaker, open_environment
+from opstage.device.resources import free
 from opstage.errors import LoadError, LoadTimeoutError
-from opstage.loader.graph.copy import Graph, ModelSource, open_graph
+from opstage.loader.files import StrPath
+from opstage.loader.graph.copy import ModelSource
 from opstage.loader.libraries.bundle import RUNTIMES, Bundle, Library, read_bundle
 from opstage.loader.libraries.library import open_library
 from opstage.loader.libraries.probe import Attempt
@@ -31,7 +33,7 @@ async def pack(
     model: Source,
     *,
     ops: Sequence[OpSource] = (),
-    output: str | os.PathLike[str],
+    output: StrPath,
     timeout: float | None = TIMEOUT,
 ) -> Path:
     """Write a package, and return its path. This runs the ops' `prepare` and `serialize`.
@@ -61,9 +63,7 @@ async def pack(
     )
 
 
-def _pack(
-    source: ModelSource, libraries: list[Library], output: str | os.PathLike[str], attempt: Attempt
-) -> None:
+def _pack(source: ModelSource, libraries: list[Library], output: StrPath, attempt: Attempt) -> None:
     if is_package(source.graph):
         raise LoadError(f"model {source.label!r} is a package already; give its .onnx file")
     for path in (path for library in libraries for path in (library.path, *library.deps)):
@@ -81,50 +81,27 @@ def _pack(
             )
 
 
-def _states(source: ModelSource, bundles: list[Bundle], attempt: Attempt) -> dict[str, NodeState]:
+def _states(model: ModelSource, bundles: list[Bundle], attempt: Attempt) -> dict[str, NodeState]:
     """Set the model up as a load would, and take each node's state."""
+    nodes, sessions = list[_core.Node](), list[_core.Session]()
     with ExitStack() as stack:
-        handles = []
-        for bundle in bundles:
-            library = open_library(bundle, attempt)
-            stack.callback(library.close)
-            handles.append((bundle, library.handle))
-        registry, made = Registry(handles, ()), list[_core.Node]()
-        stack.callback(_destroy, made)
-        graph = stack.enter_context(open_graph(source))
-        if graph.proto is None and registry.offers:
-            raise LoadError(
-                f"model {graph.label!r} is in the .ort format, which cannot use opstage ops; pack "
-                "the .onnx that it was made from"
-            )
-        registry.bind(graph, {}, made, lambda: attempt.abandoned)
-        attempt.check()
-        _check_loads(graph, registry, made)
+        environment = stack.enter_context(closing(open_environment(usable_cpus())))
+        handles = [stack.enter_context(closing(open_library(b, attempt))).handle for b in bundles]
+        registry = Registry(zip(bundles, handles, strict=True), ())
+        stack.callback(free, sessions, nodes)
+        with registry.open_graph(environment, model, nodes, lambda: attempt.abandoned, {}) as graph:
+            attempt.check()
+            # Only ONNX Runtime knows which ops it has, and which its own kind of library registers.
+            libraries = [handle for _, handle in registry.ort_libraries]
+            maker = SessionMaker(environment, 1, SessionOptions("none"), False, nodes, libraries)
+            try:
+                maker.make(graph.serialize(), None, sessions)
+            except _core.Error as error:
+                # If it knows the op, another device may have it for these types.
+                if "Could not find an implementation" not in str(error):
+                    raise
         stateful = (n for n in registry.nodes if getattr(n.offer.op, "has_state", False))
         return {node.path: _serialize(node) for node in stateful}
-
-
-def _destroy(nodes: list[_core.Node]) -> None:
-    for node in nodes:
-        node.destroy()
-
-
-def _check_loads(graph: Graph, registry: Registry, nodes: list[_core.Node]) -> None:
-    """Only ONNX Runtime knows which ops it has, and which its own kind of library registers."""
-    environment = open_environment(usable_cpus())
-    libraries, sessions = [handle for _, handle in registry.ort_libraries], list[_core.Session]()
-    try:
-        maker = SessionMaker(environment, 1, SessionOptions("none"), False, nodes, libraries)
-        maker.make(graph.serialize(), None, sessions)
-    except _core.Error as error:
-        if "Could not find an implementation" in str(error):
-            return  # ONNX Runtime knows the op, and another device may have it for these types.
-        reason = registry.explain(str(error))
-        raise LoadError(f"cannot pack model {graph.label!r}: {reason}") from None
-    finally:
-        for session in sessions:
-            session.close()
-        environment.close()
 
 
 def _serialize(node: BoundNode) -> NodeState:

@@ -176,7 +176,7 @@ def test_maps_go_in_and_out_as_objects(shell):
         ("neg.onnx xx=x.npy", "did you mean 'x'"),
         ("neg.onnx x=x.npy x=x.npy", "'x' is given twice"),
         ("neg.onnx x.npy --only z", "no output 'z'"),
-        ("neg.onnx x.npy -o no/y.npy", "cannot write no/y.npy"),
+        ("neg.onnx x.npy -o no/y.npy", "no/y.npy: No such file"),
         ("neg.onnx x.npy --ops no.so", "no.so"),
         ("x.npy x.npy", "x.npy"),
         ("pair.onnx x.npy", "NAME=FILE"),

@@ -11,16 +11,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from opstage.errors import LoadError
-from opstage.loader.graph.copy import (
-    ModelSource,
-    external_files,
-    fix_shapes,
-    open_graph,
-    read_signature,
-)
+from opstage.loader.files import Reader
+from opstage.loader.graph.copy import ModelSource, external_files, open_graph
+from opstage.loader.graph.shapes import fix_shapes, read_signature
 from opstage.loader.graph.traverse import tensors
 from opstage.loader.graph.weights import external_entries
-from opstage.loader.reader import Reader
 from opstage.values import describe
 from tests.loader.graphs import minilm, noise, parse, run
 

@@ -196,7 +196,7 @@ def test_a_hung_constructor_holds_up_nothing_and_dies_when_abandoned(tmp_path, m
 def test_the_probe_dies_with_its_parent(tmp_path, monkeypatch):
     gate = Gate(tmp_path, monkeypatch)
     script = (
-        "import sys; from opstage.loader import bundle, library\n"
+        "import sys; from opstage.loader.libraries import bundle, library\n"
         "library.open_library(bundle.read_bundle(bundle.Library(sys.argv[1])))"
     )
     with subprocess.Popen([sys.executable, "-c", script, gated()]) as parent:

@@ -5,8 +5,9 @@ import onnxruntime
 import pytest
 
 from opstage.errors import LoadError
-from opstage.loader.graph.copy import ModelSource, open_graph, read_signature
+from opstage.loader.graph.copy import ModelSource, open_graph
 from opstage.loader.graph.nodes import find_nodes, in_place_pairs, used_ops
+from opstage.loader.graph.shapes import read_signature
 from opstage.loader.ops.op_model import op_model
 from opstage.values import describe
 from tests.loader.graphs import noise, parse, run, session

@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 from opstage.errors import LoadError, UntrustedCodeError
+from opstage.loader.files import Reader
 from opstage.loader.graph.copy import ModelSource, open_graph
 from opstage.loader.libraries.bundle import make_bundle
 from opstage.loader.packages.package import (
@@ -23,7 +24,6 @@ from opstage.loader.packages.package import (
     read_manifest,
     write_package,
 )
-from opstage.loader.reader import Reader
 from tests.loader.graphs import parse, run
 from tests.loader.libraries import build, helper
 

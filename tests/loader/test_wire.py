@@ -10,14 +10,15 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, external_data_helper, helper, numpy_helper
 
 from opstage.errors import LoadError
-from opstage.loader.graph.copy import ModelSource, open_graph, read_signature
+from opstage.loader.files import Reader
+from opstage.loader.graph.copy import ModelSource, open_graph
 from opstage.loader.graph.encode import encode
 from opstage.loader.graph.nodes import in_place_pairs
+from opstage.loader.graph.shapes import read_signature
 from opstage.loader.graph.traverse import tensors
 from opstage.loader.graph.wire import parse_model
 from opstage.loader.ops.python_ops import op
 from opstage.loader.ops.registry import Registry
-from opstage.loader.reader import Reader
 from tests.loader.graphs import parse
 
 TYPES = ["f4", "f8", "f2", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "?", "c8"]

@@ -12,6 +12,7 @@ Tests call `invoke`, which returns the status.
 """
 
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -22,12 +23,23 @@ import typer
 from opstage.cli.console import print_error
 from opstage.cli.options import spread
 from opstage.errors import OpstageError
+from opstage.loader.files import remove_scratch
 
 COMMANDS = ("run", "build", "include-dir", "pack", "inspect", "specialize", "serve")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
+            signal.signal(number, _end)
     sys.exit(invoke(sys.argv[1:] if argv is None else argv))
+
+
+def _end(number: int, _: object) -> None:
+    """Die of the signal, as by default, but leave no half-written file."""
+    remove_scratch()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 def invoke(argv: Sequence[str]) -> int:

@@ -1,6 +1,5 @@
 """`opstage build`"""
 
-import shlex
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +7,9 @@ from typing import Annotated
 import typer
 
 from opstage.cli.console import progress
-from opstage.cli.files import replacing
+from opstage.cli.options import split_flags
 from opstage.loader.build.builder import build_ops, is_source
+from opstage.loader.files import atomically
 
 
 def command(
@@ -36,13 +36,9 @@ def command(
     """
     if output and is_source(output):
         raise typer.BadParameter(f"{output} is named like a source", param_hint="--output")
-    try:
-        words = [word for text in flags or () for word in shlex.split(text)]
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--flags") from None
     with progress(f"Building {', '.join(source.name for source in sources)}"):
-        library = build_ops(sources, words)
+        library = build_ops(sources, split_flags(flags))
     if output:
-        with replacing(output) as scratch:
-            shutil.copy(library, scratch)
+        with atomically(output) as file:
+            shutil.copy(library, file.name)
     print(output or library)

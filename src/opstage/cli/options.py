@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
@@ -31,6 +32,13 @@ Trust = Annotated[
 def trusted(values: Sequence[str] | None) -> bool | list[str]:
     """What `--trust` means as `trust=`."""
     return False if not values else _ALL in values or list(values)
+
+
+def split_flags(texts: Iterable[str] | None) -> list[str]:
+    try:
+        return [word for text in texts or () for word in shlex.split(text)]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--flags") from None
 
 
 def spread(words: Iterable[str]) -> list[str]:

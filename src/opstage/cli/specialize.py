@@ -1,12 +1,12 @@
 """`opstage specialize`"""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from opstage.cli.console import print_error, printable, progress
+from opstage.cli.options import split_flags
 from opstage.loader.static.kernels import MAX_KERNELS
 from opstage.loader.static.profile import read_profile
 from opstage.loader.static.specialize import specialize
@@ -41,11 +41,7 @@ def command(
     Example:
       opstage specialize conv.cpp --profile shapes.json -o kernels
     """
-    try:
-        words = [word for text in flags or () for word in shlex.split(text)]
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--flags") from None
-    recorded = read_profile(profile)
+    words, recorded = split_flags(flags), read_profile(profile)
     with progress(f"Specializing {', '.join(sources)}"):
         outcome = specialize(sources, recorded, output, words, top)
     for sample, path in outcome.kernels:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opstage.cli.files import replacing
+from opstage.loader.files import atomically
 from opstage.values import ValueInfo, describe
 
 SUFFIXES = (".json", ".npy", ".npz")
@@ -60,19 +60,18 @@ def to_json(outputs: Mapping[str, Any]) -> str:
 
 
 def write_outputs(outputs: Mapping[str, Any], path: Path) -> None:
-    with replacing(path) as scratch:
+    with atomically(path) as file:
         if path.suffix.lower() == ".json":
-            scratch.write_text(to_json(outputs) + "\n")
+            file.write(f"{to_json(outputs)}\n".encode())
         elif path.suffix.lower() == ".npy":
             if len(outputs) != 1:
                 raise ValueError(
                     f"a .npy file holds one array, and there are {', '.join(map(repr, outputs))}; "
                     "write a .npz file, or choose one with --only"
                 )
-            with scratch.open("wb") as file:
-                np.save(file, _storable(*next(iter(outputs.items()))))
+            np.save(file, _storable(*next(iter(outputs.items()))))
         else:
-            with zipfile.ZipFile(scratch, "w") as archive:  # np.savez has names of its own.
+            with zipfile.ZipFile(file, "w") as archive:  # np.savez has names of its own.
                 for name, value in outputs.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                         np.save(entry, _storable(name, value))

@@ -8,7 +8,7 @@ from onnx import helper
 
 from opstage import Batching
 from opstage.errors import LoadError
-from opstage.loader.graph.copy import read_signature
+from opstage.loader.graph.shapes import read_signature
 from opstage.loader.proof.verdict import check_batchable
 from tests.loader.graphs import noise, parse, session
 

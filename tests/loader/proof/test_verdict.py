@@ -4,7 +4,8 @@ from onnx import helper
 
 from opstage import Batching
 from opstage.errors import LoadError
-from opstage.loader.graph.copy import ModelSource, read_signature, read_skeleton
+from opstage.loader.graph.copy import ModelSource, read_skeleton
+from opstage.loader.graph.shapes import read_signature
 from opstage.loader.proof.flow import Flow
 from opstage.loader.proof.verdict import CustomOp, Verdict, check_batchable
 from tests.loader.graphs import minilm, parse, piper

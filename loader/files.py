@@ -1,12 +1,21 @@
-"""Read a user's file, which may be anything and may change meanwhile, without mapping it."""
+"""Read users' files, which may change meanwhile, and write files that appear whole or never."""
 
+import atexit
+import errno
 import os
 import re
+import secrets
+import shutil
 import stat
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
 
 from opstage.errors import LoadError
+
+StrPath = str | os.PathLike[str]
 
 _BLOCK = 1 << 20
 _EXPORT = "export the model to ONNX first"
@@ -26,6 +35,9 @@ _OTHER_FORMATS = {
     rb"\x1f\x8b": "compressed with gzip; unpack it first",
     rb"\x7fELF": "a native library or program; list op libraries in ops=",
 }
+
+_scratch: set[Path] = set()
+os.register_at_fork(after_in_child=_scratch.clear)  # They are the parent's to remove.
 
 
 class Reader:
@@ -92,3 +104,46 @@ def open_reader(name: str, content: str | bytes) -> Iterator[Reader]:
 
 def _changed(name: str) -> LoadError:
     return LoadError(f"{name} changed while it was being read; try again once it is fully written")
+
+
+@contextmanager
+def scratch_folder(parent: StrPath | None = None) -> Iterator[Path]:
+    """A private folder, by default in TMPDIR, that ends with the block or else with the process."""
+    name = f"{'.' if parent else ''}opstage-{secrets.token_hex(8)}"
+    folder = Path(parent or tempfile.gettempdir(), name).absolute()
+    _scratch.add(folder)  # Before it exists, since a signal may come between any two lines.
+    try:
+        folder.mkdir(0o700)
+        yield folder
+    finally:
+        if folder in _scratch:
+            shutil.rmtree(folder, ignore_errors=True)
+            if not os.path.lexists(folder):  # That takes descriptors, and there may be none now.
+                _scratch.discard(folder)
+
+
+@atexit.register
+def remove_scratch() -> None:
+    """As the process ends, remove the folders that its threads are still working in."""
+    while folders := list(_scratch):
+        for folder in folders * 2:  # A thread may add a file during the first pass.
+            shutil.rmtree(folder, ignore_errors=True)
+        _scratch.difference_update(folders)
+
+
+@contextmanager
+def atomically(output: StrPath, check: Callable[[], None] = lambda: None) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `output` if the block and then `check` succeed."""
+    target = Path(os.path.realpath(output))
+    try:
+        if target.exists() and not target.is_file():
+            code = errno.EISDIR if target.is_dir() else errno.EEXIST
+            raise OSError(code, "it exists, and is not a regular file")
+        with scratch_folder(target.parent) as folder, open(folder / "new", "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            check()
+            os.replace(file.name, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(output)) from None
