@@ -17,7 +17,7 @@ BATCHING = opstage.Batching(max_size=8, row_wise=["demo::Sign"])
 BUILDS = 1, 2
 PYTHON = 3
 PACKED = 100
-"""What the op adds to its signature when it gets its state from a package."""
+"""What the op adds to its mark when it gets its state from a package."""
 SPECIALIZED = BUILDS[0]
 """The build that has a static kernel, for one row."""
 
@@ -64,7 +64,7 @@ class Recipe(NamedTuple):
 
     source: bytes | Path
     options: dict
-    signature: int
+    mark: int
     serial: int
 
 
@@ -91,7 +91,7 @@ class Pantry:
     def recipe(self, random, serial, isolate):
         """It gives every option, since a swap keeps those that are left out."""
         build = random.choice(BUILDS)
-        source, ops, signature, serial = random.choices(
+        source, ops, mark, serial = random.choices(
             [
                 (graph(serial), [self.libraries[build]], build, serial),
                 (self.packages[build], [], build + PACKED, -build),
@@ -109,4 +109,4 @@ class Pantry:
             "max_queue": random.choices((2, 16, 1024), weights=(1, 1, 6))[0],
             "warmup": random.choice((None, {"x": rows(0, 1, Mode.BACKGROUND)})),
         }
-        return Recipe(source, options, signature, serial)
+        return Recipe(source, options, mark, serial)

@@ -1,5 +1,5 @@
 // The op of the stress benchmark. Each build has the same name, and signs its answers with BUILD.
-// A row is (ticket, mode, 0, 0), and its answer is (ticket, signature, 0, whether a kernel ran).
+// A row is (ticket, mode, 0, 0), and its answer is (ticket, mark, 0, whether a kernel ran).
 #include <unistd.h>
 
 #include <atomic>
@@ -10,7 +10,7 @@
 struct Sign {
   enum Mode { kPlain, kLaunch, kBackground, kSlow, kFail, kCrash };
 
-  float signature = BUILD;
+  float mark = BUILD;
   std::atomic<int> inside{0}, chores{0};
 
   ~Sign() {
@@ -20,7 +20,7 @@ struct Sign {
   }
 
   std::string serialize() const { return "packed"; }
-  void deserialize(std::string_view state) { signature += state == "packed" ? 100 : -100; }
+  void deserialize(std::string_view state) { mark += state == "packed" ? 100 : -100; }
 
   void execute(opstage::Context& ctx) {
     const struct Visit {
@@ -33,8 +33,8 @@ struct Sign {
     auto x = ctx.input<float>(0);
     auto y = ctx.output<float>(0, x.shape());
     for (size_t at = 0; at < x.size(); at += 4) {
-      const auto answer = [x, y, at, signature = signature] {
-        y[at] = x[at], y[at + 1] = signature, y[at + 2] = 0, y[at + 3] = opstage::fixed::enabled;
+      const auto answer = [x, y, at, mark = mark] {
+        y[at] = x[at], y[at + 1] = mark, y[at + 2] = 0, y[at + 3] = opstage::fixed::enabled;
       };
       switch (static_cast<int>(x[at + 1])) {
         case kLaunch:

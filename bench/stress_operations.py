@@ -168,9 +168,9 @@ class Operations:
 
     def _check(self, recipe, x, answer, selection):
         tickets = x[:, 0].tolist()
-        if [row[:3] for row in answer] != [[t, recipe.signature, recipe.serial] for t in tickets]:
-            raise WrongAnswerError(f"{answer} for {tickets}, {recipe.signature=}, {recipe.serial=}")
-        fits = recipe.signature % PACKED == SPECIALIZED
+        if [row[:3] for row in answer] != [[t, recipe.mark, recipe.serial] for t in tickets]:
+            raise WrongAnswerError(f"{answer} for {tickets}, {recipe.mark=}, {recipe.serial=}")
+        fits = recipe.mark % PACKED == SPECIALIZED
         if recipe.options["batching"] and fits:  # It depends on how many rows ran together.
             selected = None if selection[0] else selection[0]
         else:

@@ -45,7 +45,7 @@ class Resources:
                 TYPE_CODES.get(info.element, 0) if info.kind == "tensor" else 0,
                 None if info.shape is None else [d if type(d) is int else -1 for d in info.shape],
                 info.optional,
-                maker.empty_sequence(info, self.sessions),
+                maker.empty_sequence_value(info, self.sessions),
             )
             for info in signature.inputs
         ]

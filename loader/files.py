@@ -2,6 +2,7 @@
 
 import atexit
 import errno
+import hashlib
 import os
 import re
 import secrets
@@ -11,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from opstage.errors import LoadError
 
@@ -64,6 +65,14 @@ class Reader:
         """The same bytes, in pieces small enough to copy while holding the GIL."""
         for at in range(start, end, _BLOCK):
             yield self.read(at, min(at + _BLOCK, end))
+
+    def sha256(self, copy_to: IO[bytes] | None = None) -> str:
+        digest = hashlib.sha256()
+        for block in self.blocks(0, self.size):
+            digest.update(block)
+            if copy_to:
+                copy_to.write(block)
+        return digest.hexdigest()
 
     def head(self) -> bytes:
         """Enough of the start to tell the format."""

@@ -84,10 +84,10 @@ class SessionMaker:
                     sessions.pop().close()
         sessions.extend(self._session(model, width) for width in widths)
 
-    def empty_sequence(
+    def empty_sequence_value(
         self, info: ValueInfo, sessions: list[_core.Session]
     ) -> _core.Session | None:
-        """For a sequence of tensors, add a session that makes an empty one."""
+        """For a sequence value of tensors, add a session that makes an empty one."""
         if info.kind != "sequence" or not info.item or info.item.kind != "tensor":
             return None
         code = TYPE_CODES[info.element]

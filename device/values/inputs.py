@@ -22,8 +22,8 @@ def convert_inputs(
 ) -> dict[str, Any]:
     """The inputs as the core takes them.
 
-    A tensor is a clean array, a sequence a list, and a map a tuple of keys and values. Optional
-    inputs that are None or absent are left out. Only with `gpu` may a tensor be on one.
+    A tensor is a clean array, a sequence value a list, and a map a tuple of keys and values.
+    Optional inputs that are None or absent are left out. GPU tensors need `gpu`.
     """
     if not isinstance(inputs, Mapping):
         raise TypeError(

@@ -32,7 +32,7 @@ async def embed(model, tokenizer, text):
 
 
 async def match(model, questions, matched):
-    """The first stage. It waits whenever the second falls behind."""
+    """The first step. It waits whenever the second falls behind."""
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json")).compile()
     vectors = np.array([await embed(model, tokenizer, text) for text in ANSWERS])
     async with matched:
@@ -42,7 +42,7 @@ async def match(model, questions, matched):
 
 
 async def speak(model, matched, folder):
-    """The second stage. Piper reads phonemes, with a pad after each."""
+    """The second step. Piper reads phonemes, with a pad after each."""
     voice = json.loads(Path(hf_hub_download(VOICES, f"{VOICE}.json")).read_text("utf-8"))
     scales = [voice["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")]
     async for number, question, answer in matched:

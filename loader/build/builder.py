@@ -14,7 +14,6 @@ import re
 import shutil
 import time
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 
 from opstage.errors import LoadError
@@ -26,12 +25,11 @@ from opstage.loader.build.compilers import (
     paths_in,
 )
 from opstage.loader.files import StrPath, scratch_folder
+from opstage.loader.together import together
 from opstage.options import as_list
 
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH")
 _TRIES = 3
-_building: dict[tuple[Path, ...], Future[Path | None]] = {}
-os.register_at_fork(after_in_child=_building.clear)
 
 
 def get_include() -> str:
@@ -67,7 +65,7 @@ def build_ops(sources: StrPath | Sequence[StrPath], flags: Sequence[str] = ()) -
     try:
         for _ in range(_TRIES):
             recipe = _Recipe([_source(path) for path in paths], words)
-            if library := recipe.find() or _build_once(recipe):
+            if library := recipe.find() or together((recipe.folder, *recipe.places), recipe.build):
                 return library
     except OSError as error:
         raise LoadError(
@@ -75,21 +73,6 @@ def build_ops(sources: StrPath | Sequence[StrPath], flags: Sequence[str] = ()) -
             "$OPSTAGE_CACHE moves"
         ) from error
     raise LoadError(f"could not build {paths[0]}: its files keep changing; try again")
-
-
-def _build_once(recipe: "_Recipe") -> Path | None:
-    """Threads that ask at the same time share one outcome, so an error too is found only once."""
-    key, mine = (recipe.folder, *recipe.places), Future[Path | None]()
-    if (theirs := _building.setdefault(key, mine)) is mine:
-        try:
-            mine.set_result(recipe.build())
-        except Exception as error:
-            mine.set_exception(error)
-        finally:
-            del _building[key]
-            if not mine.done():  # This thread was interrupted; the others try again.
-                mine.set_result(None)
-    return theirs.result()
 
 
 def _source(given: StrPath) -> tuple[Path, Language]:

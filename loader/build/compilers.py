@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opstage.errors import LoadError
+from opstage.text import readable
 
 
 class Language(NamedTuple):
@@ -152,6 +153,6 @@ def _run(language: Language, command: list[str], cwd: str, what: str) -> None:
         stderr=subprocess.STDOUT,
     )
     if done.returncode:
-        words = done.stdout.decode(errors="replace").strip()
+        words = readable(done.stdout).strip()
         words = words or f"{command[0]} ended with status {done.returncode}"
         raise LoadError(f"could not {what}:\n{words}")

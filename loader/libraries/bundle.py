@@ -13,9 +13,10 @@ from opstage import _core
 from opstage.errors import LoadError
 from opstage.loader.build.builder import build_ops, is_source
 from opstage.loader.files import StrPath
-from opstage.loader.libraries.elf import Elf, Tag
-from opstage.loader.together import read_together
+from opstage.loader.libraries.elf import Elf, Tag, link_name
+from opstage.loader.together import together
 from opstage.options import as_list
+from opstage.text import readable
 
 MAX_BYTES = 2 << 30
 """The most that a library and its private dependencies may hold together."""
@@ -122,7 +123,7 @@ def read_bundle(library: Library, on_search: Callable[[str], None] = lambda _: N
     # Otherwise a crowd of loads would hold a copy each, until the loader had answered them.
     deps = tuple(os.fspath(dep) for dep in library.deps)
     key = given, content, deps, library.keep_loaded, library.in_place, on_search
-    return read_together(key, lambda: _read(library, content, _Files(on_search)))
+    return together(key, lambda: _read(library, content, _Files(on_search)))
 
 
 def _read(library: Library, content: str | bytes, files: "_Files") -> Bundle:
@@ -132,14 +133,14 @@ def _read(library: Library, content: str | bytes, files: "_Files") -> Bundle:
         name = f"lib{digest[:12]}.so"
         root, path = _File(name, Elf(content, name), digest=digest), None
     else:
-        name, path = _printable(library.path), content
+        name, path = readable(os.fspath(library.path)), content
         root = files.read(path, name)
     if library.in_place and path:
         _check(root.elf)
         root.elf.check_machine()
         part = root.part()
         return Bundle(name, part.digest, (part,), library.keep_loaded, os.path.realpath(path))
-    given = [files.read(os.fspath(dep), _printable(dep)) for dep in library.deps]
+    given = [files.read(os.fspath(dep), readable(os.fspath(dep))) for dep in library.deps]
     found = _gather(root, given, files.beside)
     for file in found:
         file.elf.check_machine()
@@ -202,7 +203,7 @@ class _Files:
         data = read_file(path, name, self._total)
         self._total += len(data)
         origins = os.path.realpath(os.path.dirname(path)), os.path.dirname(os.path.realpath(path))
-        return _File(_printable(os.path.basename(path)), Elf(data, name), origins)
+        return _File(link_name(os.fsencode(os.path.basename(path))), Elf(data, name), origins)
 
     def beside(self, needed: str, chain: Sequence[_File]) -> _File | None:
         """Find what the last of `chain` needs, through $ORIGIN or a path to its own folder."""
@@ -218,7 +219,7 @@ class _Files:
                 if private:
                     self._on_search(found)
                     if os.path.exists(found):
-                        return self.read(found, _printable(found))
+                        return self.read(found, readable(found))
         return None
 
 
@@ -275,7 +276,7 @@ def _notes(elf: Elf) -> list[OpNote]:
         abi, texts = int.from_bytes(note[:4], "little"), note[4:].split(b"\0", 3)
         if len(texts) < 4 and abi <= _core.ABI_VERSION:
             raise elf.damaged("an op's note is cut short")
-        notes.append(OpNote(abi, *(t.decode(errors="replace") for t in (*texts, b"", b"")[:3])))
+        notes.append(OpNote(abi, *map(readable, (*texts, b"", b"")[:3])))
     return list(dict.fromkeys(notes))
 
 
@@ -309,7 +310,3 @@ def _link_flags(deps: Sequence[StrPath]) -> list[str]:
     for folder, name in (os.path.split(os.path.abspath(dep)) for dep in deps):
         flags += [f"-L{folder}", f"-l:{name}"]
     return flags
-
-
-def _printable(path: StrPath | bytes) -> str:
-    return os.fsencode(path).decode(errors="replace")

@@ -127,7 +127,7 @@ class Elf:
         return self.data[start:end]
 
     def text(self, index: int) -> str:
-        return self.string(index).decode(errors="replace")
+        return link_name(self.string(index))
 
     @cached_property
     def exported(self) -> NDArray[np.bool_]:
@@ -285,3 +285,8 @@ class Elf:
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def link_name(name: bytes) -> str:
+    """A library's name as packages store it, and as their digests cover it."""
+    return name.decode(errors="replace")

@@ -38,7 +38,7 @@ _ALLOCATORS = [b"_Znw", b"_Zna", b"_Zdl", b"_Zda"] + [
 def edit_symbols(elf: Elf, imported: Set[bytes], shared: Set[bytes]) -> list[Patch]:
     """Bind the library's references to its own definitions, whatever else the process has loaded.
 
-    Its copies of the variables in `imported` give way to the system library's. Symbols in
+    Its copies of the variables in `imported` give way to the shared library's. Symbols in
     `shared` are left to the usual lookup, so that the parts of one bundle agree on them.
     """
     symbols = elf.symbols.copy()

@@ -5,17 +5,16 @@ Everything here blocks, may run a library's own code, and may be called from any
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from opstage import _core
 from opstage.errors import LoadError
-from opstage.loader.libraries import shared as system
 from opstage.loader.libraries.bundle import Bundle
 from opstage.loader.libraries.probe import Attempt, probe, refusal
 from opstage.loader.libraries.sealed import Files, Layout
+from opstage.loader.libraries.shared import pin
+from opstage.loader.together import turn
 
 Key = tuple[str, str | None]
 """A digest and, for a library loaded in place, its path."""
@@ -42,14 +41,14 @@ class _Copy:
     files: Files
     pinned: str | None
     """Why it is never to be unloaded."""
-    holders: int = 0
+    holders: int = 1
+    """Counts a thread that is opening it too."""
     turns: _core.Turns = field(default_factory=_core.Turns)
 
 
 class _Process:
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.busy: set[Key] = set()
+        self.lock = threading.Lock()
         self.copies: dict[Key, _Copy] = {}
         self.probed: dict[Key, str | None] = {}
         """The probe's verdict on the bundles that last passed it."""
@@ -70,7 +69,7 @@ class OpenLibrary:
 
     def close(self, keep_loaded: bool = False) -> str | None:
         """Let go. Returns None if the library has left the process, and otherwise why not."""
-        with _turn(self._key):
+        with turn(self._key):
             copy, self._copy = self._copy, None
             if copy is not None:
                 if keep_loaded and not copy.pinned:
@@ -94,17 +93,23 @@ def open_library(bundle: Bundle, attempt: Attempt | None = None) -> OpenLibrary:
     """Open a bundle, after trying it in a child process if its bytes are new to this one."""
     key, attempt = key_of(bundle), attempt or Attempt()
     try:
-        with _turn(key, attempt):
-            copy = _process.copies.get(key) or _prepare(bundle, attempt)
+        with turn(key, attempt.check):
+            with _process.lock:
+                if copy := _process.copies.get(key):
+                    copy.holders += 1
+            if copy is None:
+                copy = _prepare(bundle, attempt)
+                with _process.lock:
+                    _process.copies[key] = copy
             pinned = copy.pinned or (_KEPT if bundle.keep_loaded else None)
-            with _process.changed:
-                _process.copies[key] = copy
             try:
                 handle = _core.Library(copy.files.paths[0], pinned=pinned is not None)
-            except _core.Error as error:
-                raise refusal(bundle.name, copy.files.translate(str(error))) from None
+            except BaseException as error:
+                copy.holders -= 1
+                if isinstance(error, _core.Error):
+                    raise refusal(bundle.name, copy.files.translate(str(error))) from None
+                raise
             copy.pinned = pinned
-            copy.holders += 1
             return OpenLibrary(key, copy, handle)
     except OSError as error:
         raise LoadError(f"cannot load library {bundle.name}: {error}") from error
@@ -118,8 +123,8 @@ def resident() -> dict[Key, str]:
 
     The maps decide, since `dlclose` succeeds either way. Copies that have gone are forgotten.
     """
-    with _process.changed:
-        idle = [k for k, c in _process.copies.items() if not c.holders and k not in _process.busy]
+    with _process.lock:
+        idle = [key for key, copy in _process.copies.items() if not copy.holders]
         maps = Path("/proc/self/maps").read_bytes() if idle else b""
         for key in idle:
             if not _process.copies[key].files.mapped(maps):
@@ -134,16 +139,16 @@ def _prepare(bundle: Bundle, attempt: Attempt) -> _Copy:
     key, layout = key_of(bundle), Layout(bundle)
     if bundle.in_place:
         _check_not_overwritten(bundle, bundle.in_place)
-    with _process.changed:
+    with _process.lock:
         known, verdict = key in _process.probed, _process.probed.pop(key, None)
     if not known:
         verdict = probe(layout, attempt)
-    with _process.changed:
+    with _process.lock:
         _process.probed[key] = verdict
         if len(_process.probed) > _MAX_PROBED:
             del _process.probed[next(iter(_process.probed))]
     attempt.check()
-    system.pin(layout.shared.items())
+    pin(layout.shared.items())
     return _Copy(Files(layout), verdict or _hazard(layout))
 
 
@@ -166,20 +171,3 @@ def _check_not_overwritten(bundle: Bundle, path: str) -> None:
                 f"library {bundle.name} was overwritten while loaded with in_place=True; write "
                 "each build to a new file, and rename it over the old"
             )
-
-
-@contextmanager
-def _turn(key: Key, attempt: Attempt | None = None) -> Iterator[None]:
-    """Be the only thread that opens or closes this bundle."""
-    with _process.changed:
-        while key in _process.busy:
-            if attempt:
-                attempt.check()
-            _process.changed.wait(0.05 if attempt else None)
-        _process.busy.add(key)
-    try:
-        yield
-    finally:
-        with _process.changed:
-            _process.busy.discard(key)
-            _process.changed.notify_all()

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
 from opstage.errors import LoadError
-from opstage.loader.libraries import shared as system
 from opstage.loader.libraries.sealed import Files, Layout, memory_file
+from opstage.loader.libraries.shared import provider_of
+from opstage.text import readable
 
 _CHILD = os.path.join(os.path.dirname(os.path.abspath(__file__)), "probe_child.py")
 _OUTPUT_BYTES = 1 << 16
@@ -77,7 +78,7 @@ def probe(layout: Layout, attempt: Attempt) -> str | None:
             message = files.translate(report.removeprefix("started refused "))
             # The host may have what the library lacks, from something it opened with RTLD_GLOBAL.
             missing = re.search(r"undefined symbol: ([^\s,]+)", message)
-            provider = system.provider(missing[1]) if missing else None
+            provider = provider_of(missing[1]) if missing else None
             if provider is None or f"{os.RTLD_GLOBAL}:{provider}" in shared:
                 raise refusal(name, message)
             shared.insert(0, f"{os.RTLD_GLOBAL}:{provider}")
@@ -121,10 +122,8 @@ def _run(files: Files, shared: list[str], attempt: Attempt) -> tuple[int, str, s
         status = attempt.run(
             [*command, files.paths[0], *shared], [outputs[0], *files.descriptors], outputs[1]
         )
-        report, output = (
-            os.fsdecode(os.pread(file, _OUTPUT_BYTES, 0).rstrip(b"\0")) for file in outputs
-        )
-    return status, report, os.fsencode(output).decode(errors="replace").strip()
+        report, output = (os.pread(file, _OUTPUT_BYTES, 0).rstrip(b"\0") for file in outputs)
+    return status, os.fsdecode(report), readable(output).strip()
 
 
 def _signal_name(number: int) -> str:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 
 from opstage.errors import LoadError
-from opstage.loader.libraries import shared as system
+from opstage.loader.libraries import shared
 from opstage.loader.libraries.bundle import Bundle, read_file
 from opstage.loader.libraries.elf import Elf
 from opstage.loader.libraries.elf_edit import Patch, edit_names, edit_symbols
@@ -23,7 +23,7 @@ _serials = itertools.count(1)
 
 
 class Layout:
-    """How the parts of a bundle find each other and the system's libraries."""
+    """How the parts of a bundle find each other and the libraries that they share."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
@@ -45,12 +45,12 @@ class Layout:
                 if (number := provided.get(os.path.basename(needed), own)) != own:
                     self.private[own][needed] = number
                 elif needed not in self.shared:
-                    self.shared[needed] = system.locate(elf, needed, origin)
+                    self.shared[needed] = shared.locate(elf, needed, origin)
 
         self.symbol_edits: list[list[Patch]] = []
         earlier: set[bytes] = set()
         for elf in () if bundle.in_place else self.elves:
-            imported = system.cxx_variables() if system.CXX_RUNTIME in elf.needed else frozenset()
+            imported = shared.cxx_variables() if shared.CXX_RUNTIME in elf.needed else frozenset()
             self.symbol_edits.append(edit_symbols(elf, imported, earlier))
             if elf is not self.elves[-1]:
                 earlier.update(elf.names(elf.exported))
@@ -129,7 +129,7 @@ class Files:
 
 def memory_file(name: str, size: int | None = None) -> int:
     """A new file in memory. With `size`, it can never be made larger."""
-    descriptor: int = system.libc.memfd_create(name.encode(), _MFD_CLOEXEC_AND_SEALING)
+    descriptor: int = shared.libc.memfd_create(name.encode(), _MFD_CLOEXEC_AND_SEALING)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     if size is not None:

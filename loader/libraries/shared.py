@@ -59,7 +59,7 @@ def pin(libraries: Iterable[tuple[str, str]]) -> None:
                 _pinned[needed] = path, _version(path)
 
 
-def provider(symbol: str) -> str | None:
+def provider_of(symbol: str) -> str | None:
     """The file from which the process offers `symbol` to every library, if it does."""
     address, place = libc.dlsym(None, symbol.encode()), (ctypes.c_char_p * 4)()
     if address and libc.dladdr(ctypes.c_void_p(address), place):

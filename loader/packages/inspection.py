@@ -1,6 +1,5 @@
 """Describe a model, a library or a package from its bytes alone. Runs none of its code."""
 
-import hashlib
 import os
 import platform
 import re
@@ -24,6 +23,7 @@ from opstage.loader.libraries.bundle import (
 )
 from opstage.loader.libraries.elf import Elf
 from opstage.loader.packages.package import inspect_package, is_package
+from opstage.text import readable
 from opstage.values import Shape, ValueInfo
 
 
@@ -90,7 +90,7 @@ class Facts(msgspec.Struct, frozen=True):
 
 def inspect(path: str) -> Facts:
     """A package is verified as it is read. Blocks."""
-    name = _name(path)
+    name = readable(path)
     with open_reader(f"file {name!r}", path) as reader:
         head = reader.head()
     if head.startswith(b"\x7fELF") or re.search(r"\.so[.\d]*$", path):
@@ -138,15 +138,15 @@ def _model(source: ModelSource, graph: File, data: list[File]) -> ModelFacts:
         data,
         [_value(info) for info in signature.inputs],
         [_value(info) for info in signature.outputs],
-        [UsedOp(*op) for op in sorted({(_text(d), _text(n)) for d, n in used_ops(proto)})],
-        {_text(key): _text(value) for key, value in signature.metadata.items()},
+        [UsedOp(*op) for op in sorted({(readable(d), readable(n)) for d, n in used_ops(proto)})],
+        {readable(key): readable(value) for key, value in signature.metadata.items()},
     )
 
 
 def _value(info: ValueInfo) -> Value:
     dtype = info.element if info.kind == "tensor" else None
-    shape = info.shape and tuple(_text(d) if isinstance(d, bytes) else d for d in info.shape)
-    return Value(_text(info.name), info.type, dtype, shape, info.optional)
+    shape = info.shape and tuple(readable(d) if isinstance(d, bytes) else d for d in info.shape)
+    return Value(readable(info.name), info.type, dtype, shape, info.optional)
 
 
 def unpacked_needs(bundle: Bundle) -> list[str]:
@@ -154,7 +154,7 @@ def unpacked_needs(bundle: Bundle) -> list[str]:
     elves = [Elf(part.data, part.name) for part in bundle.parts]
     private = {part.name for part in bundle.parts} | {elf.soname for elf in elves}
     needs = {os.path.basename(name) for elf in elves for name in elf.needed} - private
-    return sorted(map(_name, needs))
+    return sorted(needs)
 
 
 def _library(bundle: Bundle) -> LibraryFacts:
@@ -169,18 +169,6 @@ def _library(bundle: Bundle) -> LibraryFacts:
     return LibraryFacts(root.name, bundle.digest, machine, parts, needs, notes, unknown)
 
 
-def _name(path: str) -> str:
-    return os.fsencode(path).decode(errors="replace")
-
-
 def _file(name: str, path: str) -> File:
-    digest = hashlib.sha256()
     with open_reader(f"file {name!r}", path) as reader:
-        for block in reader.blocks(0, reader.size):
-            digest.update(block)
-    return File(name, reader.size, digest.hexdigest())
-
-
-def _text(value: str | bytes) -> str:
-    """Protobuf gives bytes for a string that is not UTF-8."""
-    return value if isinstance(value, str) else value.decode(errors="replace")
+        return File(name, reader.size, reader.sha256())

@@ -1,13 +1,11 @@
 """Write and open packages: a model, its libraries and its ops' state in one zip."""
 
-import hashlib
 import os
 import re
 import stat
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import IO
 
 import msgspec
 
@@ -66,12 +64,6 @@ def is_package(package: PathOrBytes) -> bool:
         return False
 
 
-def read_manifest(package: PathOrBytes) -> Manifest:
-    """What a package says it holds. No digest is verified."""
-    with _open(package) as reader:
-        return Archive(reader).manifest
-
-
 def open_package(
     package: PathOrBytes, trust: bool | Collection[str]
 ) -> AbstractContextManager[Package]:
@@ -104,7 +96,7 @@ def write_package(
 
     def add(folder: str, name: str, content: str | bytes) -> tuple[str, int, str]:
         with open_reader(name, content) as reader:
-            digest = _copy(reader, None)
+            digest = reader.sha256()
         contents[f"{folder}/{digest}"] = name, content
         return f"{folder}/{digest}", reader.size, digest
 
@@ -133,7 +125,7 @@ def write_package(
                 check()
                 info = _zip_info(path, entry.size)
                 with archive.open(info, "w") as member, open_reader(*contents[path]) as reader:
-                    if reader.size != entry.size or _copy(reader, member) != entry.sha256:
+                    if reader.size != entry.size or reader.sha256(member) != entry.sha256:
                         raise LoadError(
                             f"{reader.name} changed while it was being packed; try again"
                         )
@@ -242,15 +234,6 @@ def distinct(bundles: Sequence[Bundle]) -> list[Bundle]:
             )
         found.setdefault(bundle.digest, bundle)
     return list(found.values())
-
-
-def _copy(reader: Reader, target: IO[bytes] | None) -> str:
-    digest = hashlib.sha256()
-    for block in reader.blocks(0, reader.size):
-        digest.update(block)
-        if target:
-            target.write(block)
-    return digest.hexdigest()
 
 
 def _zip_info(path: str, size: int) -> zipfile.ZipInfo:

@@ -1,4 +1,4 @@
-"""The header that makes a signature constant. Users' text reaches it only as octal escapes."""
+"""The header that makes a call shape constant. Users' text reaches it only as octal escapes."""
 
 import math
 from collections.abc import Iterable

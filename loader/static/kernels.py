@@ -23,6 +23,7 @@ from opstage.loader.libraries.bundle import Bundle, make_bundle
 from opstage.loader.libraries.elf import Elf
 from opstage.loader.ops.registry import BoundNode
 from opstage.loader.static.profile import OpCall, canonical, constants_of, origins_of
+from opstage.text import readable
 
 FORMAT = 1
 SUFFIX = ".kernel.json"
@@ -88,9 +89,9 @@ class Match(msgspec.Struct, frozen=True):
     nodes: list[BoundNode]
 
 
-def seal(signature: OpCall, libraries: Sequence[str], features: Sequence[str]) -> str:
+def seal(call: OpCall, libraries: Sequence[str], features: Sequence[str]) -> str:
     """The kernel's soname, which shows that a manifest is the one that it was built with."""
-    claims = signature.key() + canonical([sorted(libraries), sorted(features)])
+    claims = call.key() + canonical([sorted(libraries), sorted(features)])
     return f"opstage-kernel-{hashlib.sha256(claims).hexdigest()}"
 
 
@@ -165,7 +166,7 @@ def match(
             )
             rejected.append(reject(kernel.path, "stale", why))
         elif fitting and first.setdefault(call.key(), kernel) is not kernel:
-            why = f"{first[call.key()].path} is for the same signature; remove one"
+            why = f"{first[call.key()].path} is for the same call shape; remove one"
             rejected.append(reject(kernel.path, "duplicate", why))
         elif fitting:
             try:
@@ -221,7 +222,7 @@ def _read_kernel(path: str, manifest: KernelManifest, room: int) -> bytes:
 def _bundle(kernel: Kernel, library: Bundle) -> Bundle:
     """The kernel, with those of its library's private dependencies that it needs."""
     spare = {part.name: part.data for part in library.parts[1:]}
-    parts = [(os.fsencode(os.path.basename(kernel.path)).decode(errors="replace"), kernel.data)]
+    parts = [(readable(os.path.basename(kernel.path)), kernel.data)]
     for name, data in parts:
         for needed in map(os.path.basename, Elf(data, name).needed):
             if needed in spare:

@@ -1,8 +1,7 @@
-"""Op signatures, and the profile that counts them. docs/static-kernels.md is the format."""
+"""Call shapes, and the profile that counts them. docs/static-kernels.md is the format."""
 
 import hashlib
 import math
-import os
 import struct
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -74,7 +73,7 @@ class Constant(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class OpCall(msgspec.Struct, frozen=True):
-    """An op signature: all that must be equal for a static kernel to apply."""
+    """A call shape: all that must be equal for a static kernel to apply."""
 
     domain: str
     name: str
@@ -86,7 +85,7 @@ class OpCall(msgspec.Struct, frozen=True):
         return f"{self.domain}::{self.name}"
 
     def key(self) -> bytes:
-        """Equal for equal signatures alone. Unlike `==`, it tells 0.0 from -0.0."""
+        """Equal for equal call shapes alone. Unlike `==`, it tells 0.0 from -0.0."""
         return canonical([self.domain, self.name, self.inputs, self.attributes])
 
     def tensors(self) -> list[tuple[int, Sequence[int]] | None]:
@@ -155,7 +154,7 @@ def canonical(value: object) -> bytes:
 
 def _origin(bundle: Bundle) -> Origin:
     root = bundle.parts[0]
-    soname = os.fsencode(Elf(root.data, root.name).soname or "").decode(errors="replace")
+    soname = Elf(root.data, root.name).soname or ""
     return Origin(root.name, bundle.digest, fingerprint(root.data, root.name), soname)
 
 

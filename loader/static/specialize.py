@@ -1,4 +1,4 @@
-"""Compile an op's source again for each hot signature of a profile. Blocks, and runs none of it.
+"""Compile an op's source again for a profile's hot call shapes. Blocks, and runs none of it.
 
 A kernel may stand in only for a library of the same code. That is shown by building the source in
 the ordinary way too: a library with the fingerprint of such a build was made from this source.
@@ -28,6 +28,7 @@ from opstage.loader.libraries.fingerprint import fingerprint
 from opstage.loader.static import kernels
 from opstage.loader.static.kernel_header import kernel_header
 from opstage.loader.static.profile import OpCall, Origin, Profile, Sample, canonical
+from opstage.text import readable
 
 _USUAL_FLAGS = ",-O3,-O3 -DNDEBUG,-O3 -march=native,-O0,-DNDEBUG,-march=native,-O1,-Os".split(",")
 """What a library was probably built with, if no -O is given."""
@@ -57,7 +58,7 @@ class _Build:
 def specialize(
     sources: Sequence[str], profile: Profile, output: Path, flags: Sequence[str], top: int
 ) -> Outcome:
-    """Write kernels for the `top` most frequent signatures of the ops that `sources` define."""
+    """Write kernels for the `top` most frequent call shapes of the ops that `sources` define."""
     if output.exists() and not output.is_dir():
         raise LoadError(f"cannot write kernels in {output}: it is not a directory")
     with scratch_folder() as scratch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -107,8 +108,8 @@ class _Compiler:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         every = [f"-I{get_include()}", *self._flags, *flags, "-g0"]
         if header:
-            (folder / "signature.h").write_text(header)
-            every.append(f"-include{folder / 'signature.h'}")
+            (folder / "call.h").write_text(header)
+            every.append(f"-include{folder / 'call.h'}")
         path = folder / "library.so"
         included = compile_library(self._sources, every, path, os.getcwd())
         included = {file for file in included if not file.startswith(f"{folder}/")}
@@ -153,13 +154,13 @@ class _Compiler:
         for path in sorted({file for build in builds for file in build.included}):
             folder = next((each for each in folders if path.startswith(each)), "")
             if folder or path in sources or not path.startswith("/usr/"):
-                name = _text(path.removeprefix(folder))
+                name = readable(path.removeprefix(folder))
                 files[name] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
             if self._started < os.stat(path).st_ctime_ns <= time.time_ns():
                 raise LoadError(f"{path} changed while kernels were being built; try again")
         language = self._sources[0][1]
         _, own = language.command([*self._flags, *inherited, *self._kernel_flags])
-        flags = tuple(map(_text, [*language.flags, *own]))
+        flags = tuple(map(readable, [*language.flags, *own]))
         return kernels.BuiltFrom(files, "; ".join(self._versions), flags)
 
 
@@ -167,7 +168,7 @@ def _hottest(profile: Profile, build: _Build, sources: Sequence[str]) -> list[Sa
     notes = make_bundle([(sources[0], build.path.read_bytes())]).notes()
     defined = {f"{note.domain}::{note.name}" for note in notes}
     if not profile.signatures:
-        raise LoadError("the profile has no signatures; run the model before saving its profile")
+        raise LoadError("the profile has no calls; run the model before saving its profile")
     ranked = sorted(profile.signatures, key=lambda sample: -sample.count)
     hot = {sample.key(): sample for sample in reversed(ranked) if sample.op in defined}
     if not hot:
@@ -187,7 +188,7 @@ def _install(
     built_from: kernels.BuiltFrom,
     recipe: list[str],
 ) -> Path:
-    """Replace the last kernel of this recipe and signature, by one rename of its manifest."""
+    """Replace the last kernel of this recipe and call shape, by one rename of its manifest."""
     identity = hashlib.sha256(call.key() + canonical(recipe)).hexdigest()[:12]
     stem = re.sub(r"\W", "_", call.name, flags=re.ASCII)[:64] + f"-{identity}"
     digest = hashlib.sha256(data).hexdigest()
@@ -230,8 +231,4 @@ def _about_variables(build: _Build) -> Iterator[str]:
 
 
 def _output_of(*command: str | Path) -> str:
-    return subprocess.run(command, capture_output=True, errors="replace").stdout
-
-
-def _text(name: str) -> str:
-    return os.fsencode(name).decode(errors="replace")
+    return readable(subprocess.run(command, capture_output=True).stdout)

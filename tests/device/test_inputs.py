@@ -172,7 +172,7 @@ def test_every_kind_of_string_becomes_exact_str(value):
     assert {type(text) for text in result.flat} == {str}
 
 
-def test_sequences_and_maps_are_converted_throughout():
+def test_sequence_values_and_maps_are_converted_throughout():
     mapping = ValueInfo("", "map", "string", item=ValueInfo("", shape=()))
     ((keys, values),) = convert(({"a": 1, "b": 0.5},), kind="sequence", item=mapping)
     assert keys.tolist() == ["a", "b"]

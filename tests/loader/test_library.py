@@ -250,7 +250,7 @@ def test_a_library_that_left_a_thread_stays_and_is_leased_again():
             assert "threads" in held.close()
 
 
-def test_a_thread_started_through_a_system_library_is_noticed():
+def test_a_thread_started_through_a_shared_library_is_noticed():
     starter = build(
         "#include <pthread.h>\nvoid start(void* (*f)(void*)) { pthread_t t; pthread_create(&t, 0, f, 0); }",  # noqa: E501
         "-Wl,-soname,libstarter.so",

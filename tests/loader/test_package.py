@@ -21,7 +21,6 @@ from opstage.loader.packages.package import (
     inspect_package,
     is_package,
     open_package,
-    read_manifest,
     write_package,
 )
 from tests.loader.graphs import parse, run
@@ -143,7 +142,8 @@ def test_native_code_needs_trust(packed, bundle):
     for trust in ([bundle.digest.upper()], {part.digest for part in bundle.parts}):
         with open_package(packed, trust) as package:
             assert package.bundles == (bundle,)
-    assert read_manifest(packed).libraries[0].digest == bundle.digest
+    with inspect_package(packed) as package:
+        assert package.manifest.libraries[0].digest == bundle.digest
     assert "list of digests" in refusal(packed, bundle.digest, TypeError)
     assert "64 hex digits" in refusal(packed, ["yes"], ValueError)
 

@@ -136,14 +136,14 @@ async def test_an_input_with_a_default_may_be_given_or_left_out():
     ("key", "labels", "keys"),
     [("string", 'strings = ["no", "sí"]', ["no", "sí"]), ("int64", "int64s = [3, 7]", [3, 7])],
 )
-async def test_a_sequence_of_maps_is_a_list_of_dicts(key, labels, keys):
+async def test_a_sequence_value_of_maps_is_a_list_of_dicts(key, labels, keys):
     graph = f"""g (float[n, 2] x) => (seq(map({key}, float)) y) {{
       y = ai.onnx.ml.ZipMap<classlabels_{labels}>(x) }}"""
     y = (await run(model_of(graph), {"x": PIXELS}))["y"]
     assert y == [dict(zip(keys, row, strict=True)) for row in PIXELS.tolist()]
 
 
-async def test_sequences_and_maps_go_in():
+async def test_sequence_values_and_maps_go_in():
     graph = """g (seq(float[n]) rows, map(string, float) features)
       => (seq(float[n]) y, float[1, 2] z) {
       y = Identity(rows)

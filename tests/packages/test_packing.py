@@ -15,7 +15,7 @@ import pytest
 
 import opstage
 from opstage import LoadError, LoadTimeoutError, UntrustedCodeError, cli
-from opstage.loader.packages.package import read_manifest
+from opstage.loader.packages.package import inspect_package
 from tests.loader.libraries import helper
 from tests.loader.test_package import rezip
 from tests.ops.compiled import adding, ort_library
@@ -34,6 +34,11 @@ async def main():
         print((await model.run({"x": numpy.zeros(1024, "float32")}))["y"].tolist())
 anyio.run(main)
 """
+
+
+def read_manifest(path):
+    with inspect_package(path) as package:
+        return package.manifest
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ async def profile_of(model, path):
     return json.loads(path.read_bytes())["signatures"]
 
 
-async def test_equal_signatures_are_merged_and_the_hottest_come_first(tmp_path):
+async def test_equal_call_shapes_are_merged_and_the_hottest_come_first(tmp_path):
     graph = """g (float[n] x, int64[2] i) => (float[n] y) {
         a = demo.Mark<k=1>(x)  b = demo.Mark<k=1>(a)  y = demo.Mark<k=2.5>(b, "", i) }"""
     async with opstage.open_runtime() as runtime:
@@ -148,7 +148,7 @@ def test_a_bad_profile_is_explained(tmp_path, old, new, words):
 
 
 @costly
-async def test_the_command_compiles_the_hottest_signatures(tmp_path, capfd):
+async def test_the_command_compiles_the_hottest_call_shapes(tmp_path, capfd):
     async with opstage.open_runtime() as runtime:
         model = await runtime.load(one_op("Mark"), ops=[MARKED])
         for size in (1, 2, 2, 3, 3, 3):
@@ -171,7 +171,7 @@ async def test_the_command_compiles_the_hottest_signatures(tmp_path, capfd):
 @costly
 def test_what_cannot_be_specialized_writes_nothing(tmp_path):
     for names, flags, words in [
-        ((), (), "no signatures"),
+        ((), (), "no calls"),
         (("Other",), (), "defines .*demo::Mark.*only demo::Other"),
         (("Mark",), ("-DMARK=)",), r"no kernel can be made for demo::Mark\(float32\[4\]\)"),
     ]:

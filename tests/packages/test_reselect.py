@@ -203,7 +203,7 @@ async def test_a_kernel_that_does_not_fit_its_library_is_rejected(op, flag, kind
         assert (report.selected, await added(model) % 100, await leases(runtime)) == ([], 0, [1])
 
 
-async def test_a_second_kernel_for_a_signature_and_too_many_are_refused(tmp_path):
+async def test_a_second_kernel_for_a_call_shape_and_too_many_are_refused(tmp_path):
     for folder in (kernels(), kernels("-DMARK=2")):
         shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     async with opstage.open_runtime() as runtime:

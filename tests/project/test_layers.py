@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SHARED = {"_core", "errors", "options", "values"}
+SHARED = {"_core", "errors", "options", "text", "values"}
 MAY_IMPORT = {
     "actors": {"actors", "device", "loader", *SHARED},
     "device": {"device", *SHARED},

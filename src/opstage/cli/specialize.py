@@ -29,7 +29,7 @@ def command(
     top: Annotated[
         int,
         typer.Option(
-            "--top", metavar="N", min=1, max=MAX_KERNELS, help="The most signatures to compile."
+            "--top", metavar="N", min=1, max=MAX_KERNELS, help="The most kernels to compile."
         ),
     ] = 16,
 ) -> None:
