@@ -45,17 +45,17 @@ MUTATIONS = {
     "skip the digest check: a package's files": Mutation(
         "loader/packages/archive.py",
         {"(digest.hexdigest(), size) != (entry.sha256, entry.size)": "size != entry.size"},
-        "tests/loader/test_package.py -k verified",
+        "tests/loader/packages/test_package.py -k verified",
     ),
     "skip the digest check: trust": Mutation(
         "loader/packages/package.py",
         {"if untrusted:": "if untrusted and not allowed:"},
-        "tests/loader/test_package.py -k trust",
+        "tests/loader/packages/test_package.py -k trust",
     ),
     "skip the digest check: a static kernel": Mutation(
         "loader/static/kernels.py",
         {"hashlib.sha256(data).hexdigest() != manifest.sha256": "False"},
-        "tests/packages/test_reselect.py -k rejected",
+        "tests/loader/static/test_reselect.py -k rejected",
     ),
     "share a registry": Mutation(
         "loader/ops/registry.py",
@@ -63,7 +63,7 @@ MUTATIONS = {
             "Offer] = {}": "Offer] = globals().setdefault('shared', {})",
             "if first is not offer:": "if False:",
         },
-        "tests/ops/test_libraries.py -k one_name",
+        "tests/loader/ops/test_registry.py -k one_name",
     ),
     "drop a waiter's deadline: a load's timeout": Mutation(
         "actors/versions.py",

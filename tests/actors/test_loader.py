@@ -15,7 +15,7 @@ from trio.testing import wait_all_tasks_blocked
 import opstage
 from opstage.actors.base.supervisor import open_supervisor
 from opstage.actors.loader import AcquireLibrary, Lease, ListLibraries, Loader, ReleaseLease
-from tests.loader.libraries import (
+from tests.loader.libraries.samples import (
     Gate,
     answering,
     bundle_of,

@@ -19,7 +19,7 @@ from tests.crowd import ROWS, Spy, row
 from tests.device import scripts as s
 from tests.device.recording import Recording
 from tests.life.test_many_runtimes import LOOPS
-from tests.loader.libraries import fresh
+from tests.loader.libraries.samples import fresh
 from tests.ops.compiled import adding
 from tests.support import NEG, X, one_op, until
 

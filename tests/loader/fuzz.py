@@ -12,7 +12,8 @@ import atheris
 
 def main(kind, *flags):
     with atheris.instrument_imports(include=["opstage.loader"]):
-        from tests.loader import test_elf, test_wire
+        from tests.loader.graph import test_wire
+        from tests.loader.libraries import test_elf
 
     target, samples = {
         "elf": (test_elf.check_bytes, lambda: [path.read_bytes() for path in test_elf.samples()]),

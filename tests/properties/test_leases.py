@@ -13,7 +13,7 @@ from opstage.actors.base.supervisor import open_supervisor
 from opstage.actors.loader import AcquireLibrary, ListLibraries, Loader, ReleaseLease
 from opstage.errors import LoadError
 from opstage.loader.libraries.library import open_library, resident
-from tests.loader.libraries import answering, bundle_of, call
+from tests.loader.libraries.samples import answering, bundle_of, call
 from tests.properties.simulation import for_all, play, scripts, threads_as_tasks
 
 TIMES = st.integers(0, 3)

@@ -23,7 +23,7 @@ from tests.actors.isolation.worker_ops import (
     load_do,
     next_event,
 )
-from tests.packages.making import TABLE, added
+from tests.loader.making import TABLE, added
 from tests.support import NEG, X, build, model_of, one_op, scale_library
 
 TYPES = {"float": "float32", "float16": "float16", "bfloat16": "bfloat16", "bool": "bool"}

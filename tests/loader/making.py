@@ -1,4 +1,4 @@
-"""Libraries, profiles and kernels for this folder's tests."""
+"""Libraries, profiles and kernels for the tests of packages and static kernels."""
 
 import json
 import platform
@@ -18,9 +18,9 @@ from opstage.loader.static.profile import read_profile
 from opstage.loader.static.specialize import specialize
 
 HERE = Path(__file__).parent
-MARKED, TABLE = HERE / "marked.c", HERE / "table.c"
-FROZEN_PACKAGE = HERE.parent / "loader/format1.opstage"
-FROZEN_KERNEL = HERE / "format1"
+MARKED, TABLE = HERE / "static/marked.c", HERE / "packages/table.c"
+FROZEN_PACKAGE = HERE / "packages/format1.opstage"
+FROZEN_KERNEL = HERE / "static/format1"
 on_x86_64 = pytest.mark.skipif(
     platform.machine() != "x86_64", reason="the frozen libraries are for x86-64"
 )

@@ -8,7 +8,7 @@ from opstage.loader.libraries.bundle import read_bundle
 from opstage.loader.libraries.library import open_library
 from opstage.loader.ops.registry import DOMAIN, Registry
 from opstage.loader.packages.package import inspect_package
-from tests.packages.making import FROZEN_PACKAGE
+from tests.loader.making import FROZEN_PACKAGE
 from tests.support import build, model_of
 
 

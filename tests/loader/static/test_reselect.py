@@ -17,9 +17,8 @@ from opstage import ClosedError, LoadError, LoadTimeoutError
 from opstage.loader.static.kernels import MAX_KERNELS, read_manifest
 from opstage.loader.static.profile import read_profile
 from tests.actors.isolation.worker_ops import next_event
-from tests.loader.libraries import helper
-from tests.ops.compiled import adding
-from tests.packages.making import (
+from tests.loader.libraries.samples import helper
+from tests.loader.making import (
     FROZEN_KERNEL,
     FROZEN_PACKAGE,
     MARKED,
@@ -32,6 +31,7 @@ from tests.packages.making import (
     python,
     write_profile,
 )
+from tests.ops.compiled import adding
 from tests.support import Gate, X, model_of, one_op, until
 
 MARK = one_op("Mark")

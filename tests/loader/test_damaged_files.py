@@ -25,8 +25,8 @@ from opstage.loader.packages.package import inspect_package
 from opstage.loader.static.kernel_header import kernel_header
 from opstage.loader.static.kernels import scan
 from opstage.loader.static.profile import read_profile
-from tests.loader.test_package import rezip
-from tests.packages.making import FROZEN_KERNEL, FROZEN_PACKAGE, frozen_kernels, on_x86_64
+from tests.loader.making import FROZEN_KERNEL, FROZEN_PACKAGE, frozen_kernels, on_x86_64
+from tests.loader.packages.test_package import rezip
 
 pytestmark = pytest.mark.trio_only
 

@@ -16,7 +16,7 @@ from opstage import LoadError, cli
 from opstage.loader.libraries.fingerprint import fingerprint
 from opstage.loader.static.kernels import read_manifest
 from opstage.loader.static.profile import Constant, canonical, constants_of, read_profile
-from tests.packages.making import (
+from tests.loader.making import (
     HERE,
     MARKED,
     added,
@@ -306,7 +306,7 @@ async def test_shapes_and_attributes_are_constants_and_text_stays_text(tmp_path)
         "large": list(range(1000)),
         text.replace("\0", ""): b"\xff",
     }
-    source = HERE / "constants.cpp"
+    source = HERE / "static/constants.cpp"
     async with opstage.open_runtime() as runtime:
         graph = one_op("Constants", "float32 -> float64", **attributes)
         model, x = await runtime.load(graph, ops=[source]), np.ones((2, 3), np.float32)

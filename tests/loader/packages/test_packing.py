@@ -16,10 +16,10 @@ import pytest
 import opstage
 from opstage import LoadError, LoadTimeoutError, UntrustedCodeError, cli
 from opstage.loader.packages.package import inspect_package
-from tests.loader.libraries import helper
-from tests.loader.test_package import rezip
+from tests.loader.libraries.samples import helper
+from tests.loader.making import FROZEN_PACKAGE, TABLE, added, compile_plainly, on_x86_64, python
+from tests.loader.packages.test_package import rezip
 from tests.ops.compiled import adding, ort_library
-from tests.packages.making import FROZEN_PACKAGE, TABLE, added, compile_plainly, on_x86_64, python
 from tests.support import NEG, Gate, model_of, one_op, until
 
 EMPTY, FAILING, WAITING = 1, 2, 3

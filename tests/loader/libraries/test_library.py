@@ -16,7 +16,7 @@ import pytest
 from opstage.errors import LoadError
 from opstage.loader.libraries.library import key_of, open_library, resident
 from opstage.loader.libraries.probe import Attempt
-from tests.loader.libraries import (
+from tests.loader.libraries.samples import (
     ORIGIN,
     Gate,
     answering,

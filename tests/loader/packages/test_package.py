@@ -24,7 +24,7 @@ from opstage.loader.packages.package import (
     write_package,
 )
 from tests.loader.graphs import parse, run
-from tests.loader.libraries import build, helper
+from tests.loader.libraries.samples import build, helper
 
 FROZEN = Path(__file__).with_name("format1.opstage")
 STATES = {"0": NodeState("demo", "Scale", b"\0state")}

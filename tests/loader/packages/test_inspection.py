@@ -11,8 +11,8 @@ import pytest
 import opstage
 from opstage import cli
 from tests.loader.graphs import parse
+from tests.loader.making import FROZEN_PACKAGE, TABLE
 from tests.ops.compiled import ort_library
-from tests.packages.making import FROZEN_PACKAGE, TABLE
 from tests.support import model_of
 
 pytestmark = pytest.mark.trio_only

@@ -13,9 +13,9 @@ import onnx
 import pytest
 
 import opstage
-from tests.loader import libraries as raw
-from tests.loader.libraries import copies, fresh, no_new_copies, place
-from tests.ops.compiled import adding, ort_library
+from tests.loader.libraries import samples as raw
+from tests.loader.libraries.samples import copies, fresh, no_new_copies, place
+from tests.ops.compiled import HERE, adding, ort_library
 from tests.support import NEG, build, model_of, one_op, until
 
 SCALE = one_op()
@@ -150,7 +150,7 @@ class TestOnOneLoop:
             assert (await bias_of(model), await leases(runtime)) == (2, [1])
 
     async def test_a_source_is_built_again_once_it_changes(self, tmp_path):
-        source, text = tmp_path / "op.c", (Path(__file__).parent / "ops.c").read_text()
+        source, text = tmp_path / "op.c", (HERE / "ops.c").read_text()
         async with opstage.open_runtime() as runtime:
             for sign, expected in ("+", 1), ("-", -1):
                 source.write_text(text.replace("+ *(float*)self", f"{sign} *(float*)self"))

@@ -9,7 +9,7 @@ from opstage.errors import LoadError
 from opstage.loader.libraries import bundle as bundles
 from opstage.loader.libraries.bundle import Bundle, Library, OpNote, make_bundle
 from opstage.loader.libraries.library import open_library
-from tests.loader.libraries import (
+from tests.loader.libraries.samples import (
     ORIGIN,
     answering,
     build,

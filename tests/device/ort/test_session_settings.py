@@ -69,8 +69,8 @@ async def load_first():
 
 @on_x86
 def test_the_first_session_of_a_process_does_not_choose_for_the_rest():
-    code = "import anyio, tests.device.test_session_settings as t; anyio.run(t.load_first)"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+    code = "import anyio, tests.device.ort.test_session_settings as t; anyio.run(t.load_first)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[3])
 
 
 @pytest.mark.parametrize("key", ["session.dynamic_block_base", "session.force_spinning_stop"])

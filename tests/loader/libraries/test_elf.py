@@ -13,8 +13,8 @@ from opstage.errors import LoadError
 from opstage.loader.libraries.bundle import make_bundle
 from opstage.loader.libraries.elf import ENTRY, PT_LOAD, Elf
 from opstage.loader.libraries.elf_edit import edit_names, edit_symbols
-from tests.loader.libraries import build, helped, helper
-from tests.loader.test_bundle import noted
+from tests.loader.libraries.samples import build, helped, helper
+from tests.loader.libraries.test_bundle import noted
 
 
 @functools.cache
