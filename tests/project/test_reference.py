@@ -9,21 +9,16 @@ import pytest
 
 import opstage
 from opstage.model import Options
-from opstage.serving.app import asgi_app
 from opstage.sources import LoadOptions
 
 ROOT = Path(__file__).parents[2]
 UNITS = {"": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
-DEFAULTS = {
-    "max_queue=": LoadOptions.max_queue,
-    "timeout=": LoadOptions.timeout,
-    "shutdown_timeout=": inspect.signature(opstage.open_runtime)
-    .parameters["shutdown_timeout"]
-    .default,
-    "max_body_size=": inspect.signature(asgi_app).parameters["max_body_size"].default,
+UNSEEN = {
+    "actors.isolation.wire.link.MAX_FRAME",
+    "loader.proof.facts.MAX_ITEMS",
+    "loader.proof.flow.MAX_FORKS",
 }
-UNSEEN = {"actors.isolation.wire.link.MAX_FRAME"}
-"""Bounds that no user can meet."""
+"""Bounds that no user can meet, or count in terms of what they wrote."""
 DESCRIBED_IN = {
     "BlockingSession": ["migrating"],
     "Context": ["ops", "streams"],
@@ -68,16 +63,71 @@ def test_every_option_of_load_is_described():
     assert Options.__annotations__.keys() - words_in_code("api") == set()
 
 
-def limits():
-    rows = re.findall(r"^\|.*\| ([\d,]+) ?(\w*) \|.*\| `(.*)` \|$", page("limits"), re.M)
-    assert len(rows) == page("limits").count("\n| ") - 1
-    return {name: int(number.replace(",", "")) * UNITS[unit] for number, unit, name in rows}
+def default(function, argument):
+    return inspect.signature(function).parameters[argument].default
+
+
+LIMITS = {
+    "A runtime's `threads`": "runtime.MAX_THREADS",
+    "A model's queue": LoadOptions.max_queue,
+    "A load": LoadOptions.timeout,
+    "The wait for running work at a shutdown": default(opstage.open_runtime, "shutdown_timeout"),
+    "An input's dimensions": "device.values.arrays._MAX_RANK",
+    "A reader's unread events": "actors.events.MAX_UNREAD",
+    "Restarts of one of the runtime's actors in a minute": "actors.base.actor.MAX_RESTARTS",
+    "Spans in a trace": "actors.isolation.workers.MAX_SPANS",
+    "A library with its private dependencies": "loader.libraries.bundle.MAX_BYTES",
+    "A library's private dependencies": "loader.libraries.bundle.MAX_DEPENDENCIES",
+    "The depth of a library's private dependencies": "loader.libraries.bundle.MAX_DEPTH",
+    "Type combinations of a generic op's node": "loader.ops.signature.MAX_OVERLOADS",
+    "Nodes from inlining functions with custom ops": "loader.graph.inline.MAX_INLINED_NODES",
+    "The nesting of functions with custom ops": "loader.graph.inline._MAX_DEPTH",
+    "Nodes that the proof of batching visits": "loader.proof.flow.MAX_STEPS",
+    "The nesting of a model's protobuf messages": "loader.graph.wire._MAX_DEPTH",
+    "Packing": default(opstage.pack, "timeout"),
+    "A package's entries": "loader.packages.manifest.MAX_ENTRIES",
+    "A package's manifest; its zip directory": "loader.packages.manifest.MAX_INDEX_BYTES",
+    "A package's graph": "loader.packages.manifest.MAX_GRAPH_BYTES",
+    "A package's external data": "loader.packages.manifest.MAX_DATA_BYTES",
+    "A package's libraries": "loader.packages.manifest.MAX_LIBRARY_BYTES",
+    "A package's ops' state": "loader.packages.manifest.MAX_STATE_BYTES",
+    "A package's unpacked size over its own": "loader.packages.archive.MAX_EXPANSION",
+    "A shape profile": "loader.static.profile.MAX_BYTES",
+    "An attribute's values in a profile": "loader.static.profile.MAX_VALUES",
+    "An attribute's text in a profile": "loader.static.profile.MAX_TEXT",
+    "Static kernels in a directory": "loader.static.kernels.MAX_KERNELS",
+    "The libraries of a directory's static kernels": "loader.static.kernels.MAX_BYTES",
+    "A kernel's manifest": "loader.static.kernels.MAX_MANIFEST_BYTES",
+    "A worker's crashes in a row": "actors.isolation.host.budget.MAX_CRASHES",
+    "A worker's kills from outside in a row": "actors.isolation.host.budget.MAX_KILLS",
+    "A worker's failed restarts in a row": "actors.isolation.host.budget.MAX_FAILED_LOADS",
+    "A worker's restart": "actors.isolation.host.remote.RESTART_TIMEOUT",
+    "A worker's work after a cancellation": "actors.isolation.host.connection.GRACE",
+    "An HTTP body, as sent and as inflated": "serving.app.MAX_BODY_SIZE",
+    "Unfinished headers, in `opstage serve`": "serving.incoming.MAX_HEAD",
+    "A client's silence, in `opstage serve`": "serving.connection.IDLE_TIMEOUT",
+    "The body of a request to the repository": "serving.app._MAX_CONTROL_SIZE",
+    "An HTTP request's inputs; its outputs": "serving.protocol.MAX_TENSORS",
+    "Strings in an HTTP input": "serving.tensors.MAX_STRINGS",
+    "The product of an empty HTTP input's other dimensions": "serving.tensors.MAX_EMPTY_EXTENT",
+    "A served model's TOML file": "serving.config.MAX_SIZE",
+}
+"""For each row of docs/limits.md, its value, or the constant below `opstage` that has it."""
 
 
 def test_the_limits_are_those_of_the_code():
-    stated = limits()
-    real = {name: DEFAULTS.get(name) or pkgutil.resolve_name(f"opstage.{name}") for name in stated}
-    assert stated == real
+    rows = re.findall(r"^\| (?!What \|)(.*?) \| (.*?) \|", page("limits"), re.M)
+    amounts = [(what, *limit.replace(",", "").partition(" ")) for what, limit in rows]
+    stated = [(what, int(number) * UNITS[unit]) for what, number, _, unit in amounts]
+    real = {
+        what: pkgutil.resolve_name(f"opstage.{limit}") if isinstance(limit, str) else limit
+        for what, limit in LIMITS.items()
+    }
+    assert sorted(stated) == sorted(real.items())
+
+
+def test_the_limits_name_only_what_the_rest_of_the_manual_does():
+    assert words_in_code("limits") - words_in_code("api", "serving") == set()
 
 
 def test_every_maximum_in_the_code_is_in_the_table_of_limits():
@@ -87,7 +137,7 @@ def test_every_maximum_in_the_code_is_in_the_table_of_limits():
             module = ".".join(path.relative_to(package).with_suffix("").parts)
             targets = " ".join(re.findall(r"^(MAX_[\w, ]+)(?::.*)? = ", path.read_text(), re.M))
             found |= {f"{module}.{name}" for name in re.findall(r"\w+", targets)}
-    assert found - limits().keys() == {"serving.app.MAX_BODY_SIZE", *UNSEEN}
+    assert found - set(LIMITS.values()) == UNSEEN
 
 
 def test_the_readme_leads_to_every_page():
