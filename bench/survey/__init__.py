@@ -5,6 +5,7 @@ model does not join with `allow_inexact=True`.
 """
 
 import argparse
+import asyncio
 import logging
 import re
 from pathlib import Path
@@ -18,10 +19,10 @@ def main(argv: list[str]) -> str | None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a pattern for names, such as 'bert.dynamo'")
     parser.add_argument("--folder", type=Path, help="where exports are kept, if not under build/")
-    parser.add_argument("--loop", choices=harness.LOOPS, default="asyncio", help="the event loop")
     options = parser.parse_args(argv)
     logging.getLogger("opstage").setLevel(logging.ERROR)  # Each model's line has its warning.
-    return harness.run(options.loop, survey, re.compile(options.only), options.folder)
+    print(harness.hardware())
+    return asyncio.run(survey(re.compile(options.only), options.folder))
 
 
 async def survey(only: re.Pattern[str], folder: Path | None) -> str | None:
