@@ -86,6 +86,8 @@ class _Entry:
 class Loader(Actor):
     """No library's code runs in a handler: opening and closing happen on threads."""
 
+    vital = True
+
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__(supervisor, "the loader")
         self._entries: dict[Key, _Entry] = {}
@@ -216,7 +218,7 @@ class Loader(Actor):
         reply.resolve(lease)
 
     def _close(self, entry: _Entry, held: OpenLibrary) -> None:
-        outcome = self.supervisor.in_thread(lambda: held.close(entry.keep_loaded))
+        outcome = self.supervisor.in_thread(lambda: held.close(entry.keep_loaded), patient=True)
         outcome.wake = lambda: self.tell(_Closed(entry, outcome))
         entry.closing = True
 

@@ -17,7 +17,7 @@ _SLICE = 0.02
 class Pauser:
     """Changes that are asked for together share one pause, and are all made or none is."""
 
-    def __init__(self, supervisor: Supervisor, device: _core.Device) -> None:
+    def __init__(self, supervisor: Supervisor, device: _core.Scheduler) -> None:
         self._supervisor = supervisor
         self._device = device
         self._waiting: dict[Reply[None], tuple[Callable[[], None], float]] = {}

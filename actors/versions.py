@@ -1,23 +1,24 @@
 """Bring one version of a model to the point where it can serve, or leave nothing of it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import anyio
 
-from opstage.actors.base.supervisor import Supervisor
-from opstage.actors.device import Device
-from opstage.actors.executor.local import Executor, Served
-from opstage.actors.executor.messages import Drain, ModelSpec, Run
+from opstage.actors.device import Services
+from opstage.actors.executor.executor import Executor
+from opstage.actors.executor.local import LocalExecutor
+from opstage.actors.executor.messages import Drain, Run
 from opstage.actors.isolation.host.remote import RemoteExecutor
-from opstage.actors.loader import Loader
+from opstage.actors.options import LoadOptions
+from opstage.actors.spec import read_spec
 from opstage.actors.static.selection import Selection
 from opstage.device.stats import ModelStats
-from opstage.errors import InvalidInputError, LoadError, LoadTimeoutError, RunError
+from opstage.errors import InvalidInputError, LoadError, LoadTimeoutError, RunError, is_shortage
+from opstage.loader.graph.copy import ModelSource
 from opstage.loader.libraries.bundle import Bundle, Library
 from opstage.loader.libraries.library import Key, key_of
-from opstage.sources import LoadOptions, model_source, read_spec
 from opstage.values import Signature, ValueInfo, describe
 
 _CLEAN_UP_SECONDS = 0.25
@@ -27,7 +28,7 @@ _CLEAN_UP_SECONDS = 0.25
 class Version:
     """An executor that is ready, and what it was made from."""
 
-    executor: Served
+    executor: Executor
     options: LoadOptions
     libraries: dict[Library, Bundle]
     pins: int = 0
@@ -35,76 +36,70 @@ class Version:
     """Its figures as it retired."""
 
 
-@dataclass(frozen=True)
-class Stage:
-    """The actors that all of a runtime's models share."""
-
-    supervisor: Supervisor
-    loader: Loader
-    device: Device
-    kernels: Selection
-
-    async def start_version(
-        self,
-        name: str,
-        source: str | bytes,
-        options: LoadOptions,
-        previous: Version | None = None,
-        allow_breaking: bool = False,
-    ) -> Version:
-        """Load, check and warm up. A cancelled or late load is cleaned up in the background."""
-        number = previous.executor.spec.version + 1 if previous else 1
-        kept = previous.libraries if previous else {}
-        executor = reading = None
-        try:
-            with anyio.move_on_after(options.timeout):
-                reading = await self.supervisor.offload(
-                    partial(read_spec, name, number, source, options, kept)
-                )
-                executor = self._executor(reading.spec, options)
-                await self.supervisor.start(executor)
-                try:
-                    if previous and not allow_breaking:
-                        _check_compatible(previous.executor.signature, executor.signature)
-                    await self.kernels.adopt(executor)
-                    await _warm_up(executor, options)
-                except Exception:
-                    await self.supervisor.stop(executor)
-                    raise
-                version, executor = _version(executor, options, reading.keys), None
-                return version
-            if executor:  # Its leases usually go at once. What hangs is left to the background.
-                with anyio.move_on_after(_CLEAN_UP_SECONDS):
-                    await self.supervisor.stop(executor)
-            raise LoadTimeoutError(
-                f"model {model_source(source).label!r} did not load within {options.timeout:g} s; "
-                "look for a library or op that hangs as it starts, or raise timeout="
+async def start_version(
+    services: Services,
+    kernels: Selection,
+    name: str,
+    source: ModelSource,
+    options: LoadOptions,
+    previous: Version | None = None,
+    allow_breaking: bool = False,
+) -> Version:
+    """Load, check and warm up. A cancelled or late load is cleaned up in the background."""
+    supervisor, executor, reading = services.supervisor, None, None
+    number, kept = (previous.executor.spec.version + 1, previous.libraries) if previous else (1, {})
+    try:
+        with anyio.move_on_after(options.timeout):
+            reading = await supervisor.offload(
+                partial(read_spec, name, number, source, options, kept)
             )
-        finally:
-            if executor:
-                self.supervisor.begin_stop(executor)
-            if reading and reading.unpacked:
-                self.supervisor.in_thread(reading.unpacked.close)
+            supervisor.check()
+            executor = (RemoteExecutor if options.isolate else LocalExecutor)(
+                services, reading.spec
+            )
+            await supervisor.start(executor)
+            try:
+                if previous and not allow_breaking:
+                    _check_compatible(previous.executor.signature, executor.signature)
+                await kernels.adopt(executor, name)
+                await _warm_up(executor, options)
+            except Exception:
+                await supervisor.stop(executor)
+                raise
+            version, executor = _version(executor, options, reading.keys), None
+            return version
+        if executor:  # Its leases usually go at once. What hangs is left to the background.
+            with anyio.move_on_after(_CLEAN_UP_SECONDS):
+                await supervisor.stop(executor)
+        raise LoadTimeoutError(
+            f"model {source.label!r} did not load within {options.timeout:g} s; look for a library "
+            "or op that hangs as it starts, or raise timeout="
+        )
+    except Exception as error:
+        if isinstance(error, LoadError) or not is_shortage(error):
+            raise
+        raise LoadError(f"cannot load model {source.label!r}: {error}") from error
+    finally:
+        if executor:
+            supervisor.begin_stop(executor)
+        if reading and reading.unpacked:
+            supervisor.in_thread(reading.unpacked.close, patient=True)
 
-    def _executor(self, spec: ModelSpec, options: LoadOptions) -> Served:
-        self.supervisor.check()
-        kind = RemoteExecutor if options.isolate else Executor
-        return kind(self.supervisor, self.loader, self.device, spec)
 
-
-def _version(executor: Served, options: LoadOptions, keys: Mapping[Library, Key]) -> Version:
+def _version(executor: Executor, options: LoadOptions, keys: Mapping[Library, Key]) -> Version:
     bundles = {key_of(bundle): bundle for bundle in executor.spec.bundles}
     libraries = {library: bundles[key] for library, key in keys.items()}
-    return Version(executor, replace(options, ops=[*libraries, *options.classes]), libraries)
+    options = options.updated("load", {"ops": [*libraries, *options.classes]})
+    return Version(executor, options, libraries)
 
 
-async def _warm_up(executor: Served, options: LoadOptions) -> None:
-    for index, inputs in enumerate(options.warmups):
+async def _warm_up(executor: Executor, options: LoadOptions) -> None:
+    for index, inputs in enumerate(options.warmup):
         try:
             await executor.ask(Run(inputs))
         except (InvalidInputError, RunError) as error:
             raise LoadError(f"warm-up {index} of {executor.label} failed: {error}") from error
-    if options.warmups and options.batching:
+    if options.warmup and options.batching:
         await executor.ask(Drain())  # They may have begun the trial of its batching.
 
 

@@ -3,12 +3,15 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from opstage import _core
 from opstage.device.ort.sessions import SessionMaker
 from opstage.device.values.gpu_tensors import GpuStream
+from opstage.errors import ClosedError
 from opstage.values import TYPE_CODES, Signature
 
+R = TypeVar("R")
 Report = Callable[[str, _core.Stream, str], object]
 """Told of each step of a stream's end: its name, the stream, and why it failed or else ""."""
 
@@ -30,6 +33,13 @@ class Resources:
     """Held for as long as a thread may add to them."""
     ending: threading.Event = field(default_factory=threading.Event)
     """Tells that thread that nobody waits for it any more."""
+
+    def fill(self, load: Callable[[], R]) -> R:
+        """Call what adds to these, unless their shutdown has come first."""
+        with self.loading:
+            if self.ending.is_set():
+                raise ClosedError("the load was abandoned")
+            return load()
 
     def open(self) -> None:
         """On a GPU, give this thread the context, for the ops, and make the graph's stream."""

@@ -3,11 +3,12 @@
 import bisect
 import operator
 from collections import Counter
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import msgspec
 
 from opstage import _core
+from opstage.options import PRIORITIES
 
 LATENCY_BOUNDS: tuple[float, ...] = tuple(_core.LATENCY_BOUNDS)
 
@@ -107,13 +108,28 @@ class ModelStats(msgspec.Struct, frozen=True):
     """Of each run."""
     batching: BatchingStatus | None = None
     """Of the version that serves. None without batching."""
+    dropped: int = 0
+    """Never started, since they could not have been answered before their deadlines."""
+    queue_latency_by_priority: dict[str, Latency] = msgspec.field(
+        default_factory=lambda: {priority: Latency() for priority in PRIORITIES}
+    )
 
     def __add__(self, other: Self) -> Self:
-        ours, theirs = (
-            msgspec.structs.asdict(stats) | {"batch_sizes": Counter(stats.batch_sizes)}
-            for stats in (self, other)
+        ours, theirs = map(msgspec.structs.asdict, (self, other))
+        total = {k: v + theirs[k] for k, v in ours.items() if isinstance(v, int | Latency)}
+        waits = other.queue_latency_by_priority
+        return type(self)(
+            **total,
+            batch_sizes=dict(Counter(self.batch_sizes) + Counter(other.batch_sizes)),
+            batching=other.batching or self.batching,
+            queue_latency_by_priority={
+                k: v + waits[k] for k, v in self.queue_latency_by_priority.items()
+            },
         )
-        del ours["batching"]
-        total: dict[str, Any] = {name: value + theirs[name] for name, value in ours.items()}
-        total["batch_sizes"] = dict(total["batch_sizes"])
-        return type(self)(**total, batching=other.batching or self.batching)
+
+
+def core_stats(core: _core.Executor) -> ModelStats:
+    figures = core.stats()
+    waits = dict(zip(PRIORITIES, (Latency(**each) for each in figures["waits"]), strict=True))
+    figures |= {"queue_latency_by_priority": waits, "queue_latency": sum(waits.values(), Latency())}
+    return msgspec.convert(figures, ModelStats)

@@ -18,10 +18,10 @@ def past_trial(monkeypatch):
     from opstage.actors.executor.trial import Trial
 
     async def passed(trial):
-        trial._pass(True)
+        trial._pass("padding")
+        trial._core.set_joining(trial._joins, trial.status.padding == "passed", False)
 
     monkeypatch.setattr(Trial, "try_examples", passed)
-    monkeypatch.setattr(Trial, "wants_check", lambda *_: False)
 
 
 @pytest.fixture(autouse=True)

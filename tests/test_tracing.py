@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,7 +12,6 @@ import anyio
 import pytest
 
 import opstage
-from opstage import tracing
 from opstage.events import WorkerDied, WorkerStarted
 from tests.actors.isolation.worker_ops import next_event
 from tests.support import NEG, X, one_op
@@ -19,10 +19,14 @@ from tests.support import NEG, X, one_op
 
 @opstage.op("demo", "Fork", "float32 -> float32")
 class Fork:
+    lasted = 0
+
     def execute(self, ctx):
+        began = time.monotonic_ns()
         for key in ("left", 'ri"ght\n'):
             ctx.launch(ctx.attached_stream(key), lambda: None)
         ctx.output(0, 1)[...] = 0
+        Fork.lasted = (time.monotonic_ns() - began) / 1e3
 
 
 def lanes(path):
@@ -31,7 +35,6 @@ def lanes(path):
     names = {(e["pid"], e.get("tid")): e["args"]["name"] for e in events if e["ph"] == "M"}
     found = defaultdict(list)
     for span in (e for e in events if e["ph"] == "X"):
-        assert span["ts"] >= 0 and span["dur"] >= 0
         lane = names[span["pid"], span["tid"]].partition(" (stream")[0]
         found[names[span["pid"], None], lane].append(span)
     return found
@@ -45,15 +48,24 @@ async def test_each_stream_has_a_lane_with_only_the_blocks_work(tmp_path):
     async with opstage.open_runtime(threads=1) as runtime:
         model = await runtime.load(one_op("Fork"), name="fork", ops=[Fork])
         await model.run({"x": X})
+        before = time.monotonic_ns()
         async with runtime.trace(tmp_path / "trace.json"):
+            entered = time.monotonic_ns()
             await model.run({"x": X})
+            block = {"ts": 0, "dur": (time.monotonic_ns() - before) / 1e3}
+            call, lasted = (time.monotonic_ns() - entered) / 1e3, Fork.lasted
             assert not list(tmp_path.iterdir())
         await model.run({"x": X})
     found = lanes(tmp_path / "trace.json")
     assert {lane for _, lane in found} == {"fork: main", "fork: left", 'fork: ri"ght\n'}
     run, op = sorted(found["opstage", "fork: main"], key=lambda span: span["ts"])
     (launched,) = found["opstage", "fork: left"]
-    assert "Fork" in op["name"] and inside(op, run) and inside(launched, run)
+    assert [span["name"] for span in (run, op, launched)] == [
+        "run",
+        *["op demo::Fork (node 'Fork')"] * 2,
+    ]
+    assert inside(op, run) and inside(launched, run) and inside(run, block)
+    assert 0 < lasted < op["dur"] < run["dur"] < call
 
 
 @pytest.mark.trio_only
@@ -116,12 +128,12 @@ async def test_a_bad_path_or_a_second_trace_fails_at_entry(tmp_path):
 
 
 async def test_a_trace_is_bounded_and_says_what_it_lacks(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(tracing, "MAX_SPANS", 5)
+    monkeypatch.setattr("opstage.device.traces.MAX_SPANS", 10)
     async with opstage.open_runtime() as runtime:
         model = await runtime.load(NEG)
         async with runtime.trace(path := tmp_path / "t.json"):
             for _ in range(8):
                 await model.run({"x": X})
     assert sum(map(len, lanes(path).values())) == 5
-    assert json.loads(path.read_bytes())["otherData"] == {"dropped_spans": 3}
-    assert "lacks 3 more" in caplog.text
+    assert json.loads(path.read_bytes())["otherData"] == {"dropped_spans": 6}
+    assert "lacks 6 more" in caplog.text

@@ -4,6 +4,7 @@ Handlers never await, so a message is handled in its sender's task unless the ac
 """
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import anyio
 import msgspec
 
-from opstage.errors import ClosedError, OpstageError
+from opstage.errors import ClosedError, OpstageError, as_answer
 
 if TYPE_CHECKING:
     from opstage.actors.base.supervisor import Supervisor
@@ -29,15 +30,25 @@ log = logging.getLogger("opstage")
 class Message(msgspec.Struct, Generic[R], frozen=True, tag=True):
     """Something to tell or ask an actor. `R` is what comes back."""
 
+    outlasts: ClassVar[bool] = False
+    """Whether an actor that has stopped still answers it."""
+
 
 class Reply(Generic[R]):
     """The slot for one answer, which a handler fills now or later. The first answer stands."""
 
-    __slots__ = ("done", "error", "on_abandon", "pending", "poll", "value", "wake", "will_poll")
+    __slots__ = "deadline done error on_abandon pending poll value wake will_poll".split()
     value: R
 
-    def __init__(self, pending: set["Reply[Any]"] | None = None, will_poll: bool = False) -> None:
+    def __init__(
+        self,
+        pending: set["Reply[Any]"] | None = None,
+        will_poll: bool = False,
+        deadline: float = math.inf,
+    ) -> None:
         self.done = False
+        self.deadline = deadline
+        """When the asker will give up, by `time.monotonic`."""
         self.error: BaseException | None = None
         self.wake: Callable[[], object] | None = None
         """Called once, when the answer is in."""
@@ -110,8 +121,9 @@ class RestartBudget:
 class Actor:
     """Owns its state, and handles one message at a time.
 
-    An `OpstageError`, `TypeError` or `ValueError` that a handler raises is the answer to that ask.
-    Anything else is a failure of the actor: its pending asks fail, and it restarts.
+    An `OpstageError`, `TypeError` or `ValueError` that a handler raises is the answer to that ask,
+    and so is a shortage in the system. Anything else is a failure of the actor: its pending asks
+    fail, and it restarts.
     """
 
     vital: ClassVar[bool] = False
@@ -134,8 +146,8 @@ class Actor:
         self._pending: set[Reply[Any]] = set()
         self._restarts = RestartBudget()
 
-    async def set_up(self) -> None:
-        """Runs before the start is acknowledged. It may fail, or be cancelled."""
+    async def set_up(self) -> Any:
+        """Runs before the start is acknowledged, with its result. It may fail, or be cancelled."""
 
     async def tear_down(self) -> None:
         """Runs once, however far `set_up` got."""
@@ -148,10 +160,13 @@ class Actor:
         wakeup = self._wakeup
         if not wakeup.is_current():
             raise self.supervisor.wrong_place()
-        await wakeup.raise_if_cancelled()
-        reply: Reply[R] = Reply(self._pending, True)
+        if (deadline := wakeup.deadline()) != math.inf:
+            deadline += time.monotonic() - wakeup.now()
+        if deadline == -math.inf or wakeup.defers_interrupts:
+            await wakeup.raise_if_cancelled()
+        reply: Reply[R] = Reply(self._pending, True, deadline)
         try:
-            self._deliver(message, reply)
+            self.deliver(message, reply)
             if reply.done or reply.poll is not None:
                 await wakeup.next_turn()
                 if not reply.done and reply.poll is not None:
@@ -164,21 +179,29 @@ class Actor:
         return reply.result()
 
     def send(
-        self, message: Message[R], wake: Callable[[Reply[R]], object], will_poll: bool = False
+        self,
+        message: Message[R],
+        wake: Callable[[Reply[R]], object] = id,
+        will_poll: bool = False,
+        deadline: float = math.inf,
     ) -> Reply[R]:
         """Ask without a task: `wake` gets the reply once it is answered, perhaps at once."""
-        reply: Reply[R] = Reply(self._pending, will_poll)
+        reply: Reply[R] = Reply(self._pending, will_poll, deadline)
         reply.wake = lambda: wake(reply)
-        self._deliver(message, reply)
+        self.deliver(message, reply)
         return reply
 
     def tell(self, message: Message[Any]) -> None:
         """Send a message that has no answer. One to an actor that has stopped is dropped."""
         if not self.stopped.is_set():
-            self._deliver(message, None)
+            self.deliver(message, None)
+
+    def own_reply(self) -> Reply[Any]:
+        """For work of its own, which is to be abandoned along with the asks."""
+        return Reply(self._pending)
 
     def hand_over(self, reply: Reply[R]) -> Reply[R]:
-        """Leave an answer to a thread, which gives it whatever becomes of this actor."""
+        """Leave an answer to a thread or task, which gives it whatever becomes of this actor."""
         self._pending.discard(reply)
         return reply
 
@@ -189,8 +212,9 @@ class Actor:
             error.__cause__ = cause
             reply.abandon(error)
 
-    def _deliver(self, message: Message[Any], reply: Reply[Any] | None) -> None:
-        if self.refusal is not None and reply is not None:
+    def deliver(self, message: Message[Any], reply: Reply[Any] | None) -> None:
+        """Put a message in its mailbox. Another actor may pass on a reply that it owes."""
+        if self.refusal is not None and reply is not None and not message.outlasts:
             return reply.reject(ClosedError(self.refusal))
         if self._busy:
             return self._mailbox.append((message, reply))
@@ -201,8 +225,9 @@ class Actor:
                     if reply is None or not reply.done:
                         self._handlers[type(message)](self, message, reply or Reply())
                 except Exception as error:
-                    if reply and isinstance(error, OpstageError | TypeError | ValueError):
-                        reply.reject(error)
+                    answer = as_answer(error)
+                    if reply and isinstance(answer, OpstageError | TypeError | ValueError):
+                        reply.reject(answer)
                     else:
                         self._fail(error)
                 if not self._mailbox:

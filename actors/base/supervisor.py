@@ -2,28 +2,34 @@
 
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
 import anyio
 
-from opstage.actors.base.actor import Actor, Reply, log
+from opstage.actors.base.actor import Actor, Message, Reply, log
 from opstage.actors.base.forking import LoopGuard
 from opstage.actors.base.wakeup import open_wakeup
 from opstage.actors.events import ActorFailed, EventBus
-from opstage.errors import ClosedError
+from opstage.errors import ClosedError, OverloadedError, WorkerDiedError, as_answer
 
 R = TypeVar("R")
+A = TypeVar("A", bound=Actor)
 
 _GRACE = 0.5
 """Seconds that each actor still gets to stop, once another has used up the shared deadline."""
+_RETRY_SECONDS = 0.05
 
 
 class Supervisor:
-    """Runs what belongs to the runtime, out of reach of any caller's cancellation."""
+    """Runs what belongs to the runtime, out of reach of any caller's cancellation.
 
-    def __init__(self, shutdown_timeout: float) -> None:
+    On leaving its block, by any road, the actors stop in the reverse of the order they started in.
+    """
+
+    def __init__(self, shutdown_timeout: float = 30.0) -> None:
         self.shutdown_timeout = shutdown_timeout
         self.wakeup = open_wakeup()
         self._guard = LoopGuard(self.wakeup.descriptor, self._disown)
@@ -112,12 +118,35 @@ class Supervisor:
                 self._tasks.pop(scope).set()
 
         if not self._closed.is_set():
-            scope = anyio.CancelScope(shield=True)
+            scope = self.wakeup.scope(shield=True)
             self.wakeup.spawn(task, self.closing.set)
             self._tasks[scope] = anyio.Event()
 
-    def in_thread(self, function: Callable[[], R], reply: Reply[R] | None = None) -> Reply[R]:
-        """Run blocking code on a thread of its own, which never keeps the process alive."""
+    def answer_later(
+        self, reply: Reply[R], function: Callable[..., Awaitable[R]], *args: Any
+    ) -> None:
+        """Answer with the result of a task, which is cancelled if the reply is abandoned."""
+
+        async def answer() -> None:
+            try:
+                with scope:
+                    reply.resolve(await function(*args))
+            except Exception as error:
+                reply.reject(as_answer(error))
+            finally:
+                reply.reject(ClosedError(self._why_closed))
+
+        scope = self.wakeup.scope()
+        reply.on_abandon = scope.cancel
+        self.spawn(answer)
+
+    def in_thread(
+        self, function: Callable[[], R], reply: Reply[R] | None = None, patient: bool = False
+    ) -> Reply[R]:
+        """Run blocking code on a thread of its own, which never keeps the process alive.
+
+        If the system refuses a thread, that is the answer. Clean-up is `patient`, and tries again.
+        """
         answer: Reply[R] = reply or Reply()
 
         def run() -> None:
@@ -132,8 +161,21 @@ class Supervisor:
             self._unanswered.discard(answer)
             give(outcome)
 
-        if not self._forked:
-            threading.Thread(target=run, name="opstage", daemon=True).start()
+        def begin() -> bool:
+            with suppress(RuntimeError):
+                threading.Thread(target=run, name="opstage", daemon=True).start()
+                return True
+            return False
+
+        async def insist() -> None:
+            while not begin():
+                await anyio.sleep(_RETRY_SECONDS)
+
+        if not self._forked and not begin():
+            refused = OverloadedError("the system refuses to start a thread; try again later")
+            self.spawn(insist) if patient else self.wakeup.post(
+                partial(settle, answer.reject, refused)
+            )
         if self._closed.is_set() or self._forked:
             answer.reject(ClosedError(self._why_closed))
         else:
@@ -154,15 +196,28 @@ class Supervisor:
         """Await blocking code. Cancelling ends the wait, and leaves the thread to finish."""
         return await self.wait(self.in_thread(function))
 
-    async def start(self, actor: Actor) -> None:
-        """Return once the actor is set up. If that fails or is cancelled, it is torn down."""
+    async def ask_all(self, actors: Iterable[A], message: Message[R]) -> dict[A, R]:
+        """All are asked before any is awaited. Those that have stopped give no answer."""
+        replies, answers = {actor: actor.send(message) for actor in list(actors)}, {}
+        try:
+            for actor, reply in replies.items():
+                with suppress(ClosedError, WorkerDiedError):
+                    answers[actor] = await self.wait(reply)
+        finally:
+            for reply in replies.values():
+                if not reply.done:
+                    reply.abandon()
+        return answers
+
+    async def start(self, actor: Actor) -> Any:
+        """Return what its set-up gives. If that fails or is cancelled, it is torn down."""
         self.check()
         self._actors[actor] = None
         self._starting[actor] = anyio.CancelScope(), anyio.Event()
-        started: Reply[None] = Reply()
+        started: Reply[Any] = Reply()
         started.on_abandon = lambda: self.begin_stop(actor)
         self.spawn(self._set_up, actor, started)
-        await self.wait(started)
+        return await self.wait(started)
 
     def begin_stop(self, actor: Actor, reason: str | None = None) -> None:
         """Refuse asks from now on, and tear the actor down in the background. Idempotent."""
@@ -183,19 +238,19 @@ class Supervisor:
         elif not restarted:
             self.begin_stop(actor, reason)
 
-    async def _set_up(self, actor: Actor, started: Reply[None]) -> None:
+    async def _set_up(self, actor: Actor, started: Reply[Any]) -> None:
         scope, ended = self._starting[actor]
         failure: Exception | None = None
         try:
             with scope:
-                await actor.set_up()
+                result = await actor.set_up()
         except Exception as error:
-            failure = error
+            failure = as_answer(error)
         finally:
             del self._starting[actor]
             ended.set()
         if failure is None and actor.refusal is None:
-            return started.resolve(None)
+            return started.resolve(result)
         await self.stop(actor)
         started.reject(failure or ClosedError(actor.refusal))
 
@@ -258,8 +313,3 @@ class Supervisor:
     def _catch_up(self) -> None:
         if self.wakeup.is_current() and not self._closed.is_set():
             self.wakeup.on_signal()
-
-
-def open_supervisor(shutdown_timeout: float = 30.0) -> Supervisor:
-    """On leaving, by any road, the actors stop in the reverse of the order they started in."""
-    return Supervisor(shutdown_timeout)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import os
 import threading
 import types
@@ -25,9 +26,16 @@ class Waiter(Protocol):
 class Wakeup(ABC):
     """An eventfd that the loop watches. The core signals it, and so does `post`."""
 
+    defers_interrupts = False
+    """Whether a Ctrl-C in protected code waits for `raise_if_cancelled`, and cancels no scope."""
+
     def __init__(self) -> None:
         backend = anyio.lowlevel.current_token().backend_class
         self.raise_if_cancelled: Callable[[], Awaitable[None]] = backend.checkpoint_if_cancelled
+        self.deadline: Callable[[], float] = backend.current_effective_deadline
+        self.now: Callable[[], float] = backend.current_time
+        self.scope: Callable[..., anyio.CancelScope] = backend.create_cancel_scope
+        """Unlike `anyio.CancelScope`, it works in a callback too."""
         self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.on_signal: Callable[[], None] = lambda: None
         """Runs at each wake-up, before what was posted."""
@@ -49,15 +57,15 @@ class Wakeup(ABC):
             self._closed = True
             os.close(self.descriptor)
         while self._posted:
-            self._posted.popleft()()
+            _contain(self._posted.popleft())
 
     def _dispatch(self) -> None:
         with suppress(BlockingIOError):
             os.eventfd_read(self.descriptor)
         due = len(self._posted)  # Whatever the core reported before these is seen before them.
-        self.on_signal()
+        _contain(self.on_signal)
         for _ in range(due):
-            self._posted.popleft()()
+            _contain(self._posted.popleft())
 
     async def watch(self) -> None:
         """Dispatch wake-ups until cancelled."""
@@ -88,6 +96,14 @@ class Wakeup(ABC):
 
     def protect(self, *functions: Callable[..., Any]) -> None:  # noqa: B027
         """Keep Ctrl-C from being raised inside these. asyncio cancels its main task instead."""
+
+
+def _contain(callback: Callable[[], object]) -> None:
+    """One callback's failure must not keep the others from running, now or later."""
+    try:
+        callback()
+    except Exception:
+        logging.getLogger("opstage").exception("a callback of the runtime failed")
 
 
 _open: weakref.WeakSet[Wakeup] = weakref.WeakSet()
@@ -145,6 +161,8 @@ class _Asyncio(Wakeup):
 
 
 class _Trio(Wakeup):
+    defers_interrupts = True
+
     def __init__(self) -> None:
         import trio
 
@@ -155,7 +173,7 @@ class _Trio(Wakeup):
     async def read(self, descriptor: int, callback: Callable[[], object]) -> None:
         while True:
             await self._trio.wait_readable(descriptor)
-            callback()
+            _contain(callback)
 
     def is_current(self) -> bool:
         try:

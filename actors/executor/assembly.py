@@ -6,9 +6,9 @@ import msgspec
 from onnx import ModelProto
 
 from opstage import _core
-from opstage.actors.device import Device
-from opstage.actors.executor.messages import ModelSpec
+from opstage.actors.device import DeviceContext
 from opstage.actors.loader import Lease
+from opstage.actors.spec import ModelSpec
 from opstage.device.ort.session_types import session_signature
 from opstage.device.ort.sessions import SHARE_WEIGHTS_FROM, SessionMaker
 from opstage.device.resources import Resources
@@ -31,17 +31,17 @@ class Assembly(msgspec.Struct, frozen=True):
 
 
 def assemble(
-    spec: ModelSpec, leases: Sequence[Lease], device: Device, resources: Resources
+    spec: ModelSpec, leases: Sequence[Lease], device: DeviceContext, resources: Resources
 ) -> Assembly:
     """Fill in the resources. After this, the model's files are never read again."""
     # A lease's own bundle has the name by which the runtime first met those bytes.
     libraries = zip(spec.bundles, (lease.handle for lease in leases), strict=True)
-    registry = Registry(libraries, spec.python_ops)
+    registry = Registry(libraries, spec.options.classes)
     try:
         resources.open()
     except _core.Error as error:
         raise LoadError(f"cannot load model {spec.source.label!r}: {error}") from None
-    abandoned, shapes = resources.ending.is_set, spec.static_shapes
+    abandoned, shapes = resources.ending.is_set, spec.options.static_shapes
     with registry.open_graph(
         device.environment, spec.source, resources.nodes, abandoned, spec.states, shapes
     ) as graph:
@@ -49,8 +49,8 @@ def assemble(
         resources.weight_bytes = graph.weight_bytes
         maker = SessionMaker(
             device.environment,
-            device.threads,
-            spec.session,
+            device.settings.threads,
+            spec.options.session,
             shapes is not None,
             resources.nodes,
             [handle for _, handle in registry.ort_libraries],
@@ -62,7 +62,8 @@ def assemble(
             resources.sessions[0], read_signature(proto) if proto else None
         )
         resources.start(signature, maker)
-        verdict = _verdict(proto, signature, spec.batching, registry) if spec.batching else None
+        batching = spec.options.batching
+        verdict = _verdict(proto, signature, batching, registry) if batching else None
         if share:
             _core.trim_heap()
         in_place = in_place_pairs(proto) if proto else set()

@@ -1,34 +1,14 @@
-"""What an executor is made from, and what it can be asked."""
+"""What an executor can be asked, in this process or in a worker."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
-
 from opstage.actors.base.actor import Message
+from opstage.actors.device import GetMemoryStats
+from opstage.actors.events import BatchingStopped
 from opstage.actors.static.messages import KernelMessage
-from opstage.device.stats import MemoryStats, ModelStats
-from opstage.loader.graph.copy import ModelSource
-from opstage.loader.libraries.bundle import Bundle
-from opstage.loader.packages.package import NodeState
-from opstage.options import Batching, SessionOptions
+from opstage.device.stats import ModelStats
 from opstage.values import Outputs
-
-
-class ModelSpec(msgspec.Struct, frozen=True):
-    """One version of a model. Its files are read once, as the executor starts."""
-
-    name: str
-    version: int
-    source: ModelSource
-    bundles: tuple[Bundle, ...]
-    python_ops: tuple[type, ...]
-    states: dict[str, NodeState]
-    session: SessionOptions
-    batching: Batching | None
-    max_queue: int
-    memory_limit: int | None
-    static_shapes: dict[str, tuple[int, ...]] | None
 
 
 class Run(Message[Outputs], frozen=True, gc=False):
@@ -36,6 +16,8 @@ class Run(Message[Outputs], frozen=True, gc=False):
     outputs: Sequence[str] | None = None
     into: Mapping[str, Any] | None = None
     wait: bool = True
+    priority: int | None = None
+    """Its place in `PRIORITIES`, or None for the model's own."""
 
 
 class Drain(Message[None], frozen=True):
@@ -46,8 +28,15 @@ class GetStats(Message[ModelStats], frozen=True):
     pass
 
 
-class GetMemoryStats(Message[MemoryStats], frozen=True):
-    pass
+class GetOverdue(Message[float], frozen=True):
+    """How many seconds cancelled work has gone on for."""
 
 
-ExecutorMessage = Run | Drain | GetStats | GetMemoryStats | KernelMessage
+class Distrust(Message[None], frozen=True):
+    """What an earlier worker found out about this version's batching."""
+
+    finding: BatchingStopped
+
+
+ExecutorMessage = Drain | GetStats | GetMemoryStats | GetOverdue | Distrust | KernelMessage
+"""Those that cross to a worker as they are."""

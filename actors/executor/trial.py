@@ -6,7 +6,7 @@ The trial runs copies of rows, apart from their requests. Until it ends, those r
 import copy
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -14,224 +14,209 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from opstage.actors.base.supervisor import Supervisor
+from opstage import _core
+from opstage.actors.base.actor import Reply
 from opstage.actors.events import BatchingStopped
-from opstage.actors.executor.messages import ModelSpec
-from opstage.device.batching.compare import COARSE, EXACT, INEXACT, difference
+from opstage.actors.executor.executor import Executor, Progress
+from opstage.device.batching.compare import COARSE, EXACT, INEXACT, difference, vary
 from opstage.device.batching.examples import SIZES, examples
-from opstage.device.batching.layout import Extent, Layout
+from opstage.device.batching.layout import Layout
 from opstage.device.stats import BatchingStatus
-from opstage.device.values.arrays import Array
-from opstage.device.values.requests import Checked
-from opstage.errors import ClosedError, OutOfMemoryError, RunError
+from opstage.device.values.requests import Checked, write_targets
+from opstage.errors import ClosedError, OutOfMemoryError, OverloadedError, RunError
 from opstage.loader.proof.verdict import Verdict
-from opstage.values import Outputs, Signature
+from opstage.options import rank
+from opstage.values import Outputs
 
 ROWS = 4
 """How many different rows a round of the trial joins."""
-CHECK_FIRST, CHECK_EVERY = 32, 256
-"""Of the answers that come from batches afterwards, all of the first are checked, then one in so
-many. A check is one more run of a single request."""
 _KEPT = 16
 """Rows that wait for others of their shape."""
+_LONGEST_REST = 1024
 _LARGE_BATCH_SECONDS = 0.2
 """What the largest batch of a round may take, judging by the rows alone."""
 _SLOW_SECONDS = 2.0
 """A model that takes this long over one row is tried on traffic, not to hold up its load."""
 _PADDINGS = 9, 1
 """How far past the longest row a round pads. The second is for a model that takes no more."""
+_SHORTAGES = OutOfMemoryError, OverloadedError
+"""These say nothing of the model."""
 
 _Evidence = Literal["joining", "padding"] | None
 """What a round has found safe. Padding includes joining."""
 
 
-class _Row(NamedTuple):
+class _Case(NamedTuple):
+    """Inputs to run, with the core's key for those that they can join."""
+
     inputs: dict[str, Any]
-    extent: Extent
+    key: int
+    rows: int
+    length: int
+    priority: int
+    outputs: tuple[str, ...] | None = None
 
 
-class _Differs(Exception):
-    def __init__(self, output: str, how: str, padding: bool = False) -> None:
-        self.output, self.how, self.padding = output, how, padding
+class _Failed(_core.Misfit):
+    """A batch failed, though each of its rows runs alone."""
 
 
 class Trial:
-    """`run` runs inputs as they are, and counts no request. `changed` is told of each new `status`,
-    and whether answers from batches that are under way must be thrown away."""
+    """Part of an executor's state. Whatever shows that joining is unsafe is raised as a `Misfit`:
+    an output, what became of it, and whether padding alone is to blame."""
 
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        spec: ModelSpec,
-        signature: Signature,
-        verdict: Verdict,
-        run: Callable[[Checked], Awaitable[Outputs]],
-        changed: Callable[[bool], None],
-    ) -> None:
-        assert spec.batching
-        self.layout = Layout(signature, spec.batching)
+    def __init__(self, executor: Executor, core: _core.Executor, verdict: Verdict) -> None:
+        spec = executor.spec
+        assert spec.options.batching
         self.busy = False
         """Whether a round is under way."""
-        self._supervisor, self._signature, self._verdict = supervisor, signature, verdict
-        self._run, self._changed = run, changed
-        self._version, self._options = spec.version, spec.batching
+        self._executor, self._core, self._verdict = executor, core, verdict
+        self._supervisor, self._options = executor.supervisor, spec.options.batching
+        self._layout = Layout(executor.signature, self._options)
+        self._layout.install(core, verdict.kind == "proved")
+        self._priority = rank(spec.options.priority)
         self._tolerance = INEXACT if verdict.inexact else COARSE if verdict.coarse else EXACT
-        self._rows: deque[_Row] = deque(maxlen=_KEPT)
-        self._joined = self._rounds = 0
-        self._rest = 0
-        """How many requests to let by before the next round, after rounds that showed nothing."""
-        padding: Any = "trial" if spec.batching.pad else "off"
-        self.status = BatchingStatus(spec.name, "trial", padding, verdict.output, verdict.cause)
-        if verdict.kind == "proved":
-            self.status = replace(self.status, state="proved")
-        elif verdict.kind == "single":
+        self._rows: deque[_Case] = deque(maxlen=_KEPT)
+        self._rounds = self._rest = 0
+        """After rounds that showed nothing, so many requests are let by before the next."""
+        state: Any = "proved" if verdict.kind == "proved" else "trial"
+        padding: Any = "trial" if self._options.pad else "off"
+        self._become(BatchingStatus(spec.name, state, padding, verdict.output, verdict.cause))
+        if verdict.kind == "single":
             self._announce(verdict.output, verdict.cause, False)
-
-    @property
-    def joins(self) -> bool:
-        return self.status.state in ("proved", "passed")
-
-    @property
-    def pads(self) -> bool:
-        return self.status.padding == "passed"
-
-    @property
-    def open(self) -> bool:
-        return "trial" in (self.status.state, self.status.padding)
 
     async def try_examples(self) -> None:
         """End the trial with made-up inputs, if the graph is sure to survive them."""
-        for size in SIZES if self._verdict.harmless else ():
+        # A scale that is taken from the whole batch moves their answers more than real inputs'.
+        for size in SIZES if self._verdict.harmless and not self._verdict.inexact else ():
+            if not self._open:
+                return
             plain, wide = await self._supervisor.offload(partial(self._examples, size))
-            while self.open and plain:
+            while self._open and plain:
                 try:
                     if not (evidence := await self._round(plain, made_up=True)):
                         break
                     try:
                         await self._round(wide, made_up=True)
-                    except _Differs as found:
+                    except _core.Misfit as found:
                         # Wide values are no mask, so the model may be right to count padding then.
-                        if not (found.padding and self.layout.may_have_mask):
+                        if not (found.args[2] and self._layout.may_have_mask):
                             raise
                         evidence = "joining"
-                    return self._pass(evidence == "padding")
-                except _Differs as found:
-                    self.stop(found.output, found.how, found.padding)
+                    return self._pass(evidence)
+                except _core.Misfit as found:
+                    self._stop(*found.args)
                 except TimeoutError:
                     return
 
-    def offer(self, request: Checked, extent: Extent) -> None:
+    def offer(self, inputs: dict[str, Any]) -> None:
         """Copy the first rows of a request, and begin a round once enough different ones fit."""
         self._rest -= 1
-        if self.busy or self._rest > 0 or extent.key is None:
+        if self.busy or self._rest > 0 or not self._open or not (whole := self._case(inputs)).key:
             return
-        for index in range(min(extent.rows, ROWS)):
-            inputs = self.layout.rows(request.inputs, slice(index, index + 1))
-            row = _Row(inputs, self.layout.measure(Checked(inputs, None, None)))
+        for index in range(min(whole.rows, ROWS)):
+            row = self._case(self._layout.row(inputs, index))
             mates = [other for other in self._rows if self._fit(row, other)]
-            if any(self._same(row, other) for other in mates):
+            if any(_equal(row, other, row.inputs) for other in mates):
                 continue
-            self._rows.append(row := _Row(copy.deepcopy(inputs), row.extent))
+            self._rows.append(row := row._replace(inputs=copy.deepcopy(row.inputs)))
             if len(mates) + 1 >= ROWS:
                 self.busy = True
                 return self._supervisor.spawn(self._try, [*mates[1 - ROWS :], row])
 
-    def wants_check(self, padded: bool) -> bool:
-        """Whether the next answer from a batch should wait for `check`."""
-        if self.status.state == "proved" and not padded:
-            return False
-        self._joined += 1
-        return self._joined <= CHECK_FIRST or self._joined % CHECK_EVERY == 0
+    async def review(
+        self, request: Checked, priority: int, joined: Outputs | _core.Misfit, length: int
+    ) -> Outputs:
+        """A request's right answer, given the one that it got in a batch of this length."""
+        case = self._case(request.inputs)._replace(priority=priority, outputs=request.outputs)
+        try:
+            if isinstance(joined, _core.Misfit):
+                raise joined
+            with suppress(*_SHORTAGES):
+                await self._check(case, joined, length)
+        except _core.Misfit as found:
+            self._stop(*found.args)
+        trusted = self._joins and (length == case.length or self.status.padding == "passed")
+        outputs = joined if trusted and isinstance(joined, Outputs) else await self._alone(case)
+        return write_targets(outputs, request.into)
 
-    async def check(self, request: Checked, joined: Mapping[str, Array], length: int) -> None:
-        """Stop joining unless a request alone gets what it got in a batch of this length."""
-        row = _Row(request.inputs, self.layout.measure(request))
-        with suppress(ClosedError, OutOfMemoryError):
-            try:
-                try:
-                    alone = await self._run(request)
-                except OutOfMemoryError:
-                    raise
-                except RunError as error:
-                    how = f"was given, though alone the request fails ({error})"
-                    raise _Differs(next(iter(joined)), how, length > row.extent.length) from None
-                await self._compare(row, alone, joined, length, request.outputs)
-            except _Differs as found:
-                self.stop(found.output, found.how, found.padding)
-
-    def stop(self, output: str, how: str, padding: bool) -> None:
-        """`how` says what became of the output."""
-        if self.status.state == "single" or (padding and self.status.padding == "stopped"):
-            return
-        if padding:
-            cause = f"output {output!r} {how} when {self._options.pad!r} was padded"
-        else:
-            suspect = f"; {self._verdict.cause}" if self._verdict.cause else ""
-            cause = f"output {output!r} {how} when requests were joined{suspect}"
-        self._announce(output, cause, padding)
-        self._changed(True)
-
-    def _announce(self, output: str, cause: str, padding_only: bool) -> None:
-        status = replace(self.status, output=output, cause=cause)
+    def adopt(self, finding: BatchingStopped) -> None:
+        status = replace(self.status, output=finding.output, cause=finding.cause)
         status = replace(status, padding="stopped" if self._options.pad else "off")
-        self.status = status if padding_only else replace(status, state="single")
+        self._become(status if finding.padding_only else replace(status, state="single"))
         self._rows.clear()
-        event = BatchingStopped(status.model, self._version, output, cause, padding_only)
-        self._supervisor.events.emit(event)
 
-    def _pass(self, padded: bool) -> None:
-        status = self.status
-        if status.state == "trial":
-            status = replace(status, state="passed")
-        if padded and status.padding == "trial":
-            status = replace(status, padding="passed")
-        stopped = status.state == "single" or status.padding == "stopped"
-        self.status = status if stopped else replace(status, output="", cause="")
-        self._changed(False)
-
-    def _examples(self, size: int) -> list[list[_Row]]:
-        return [
-            [
-                _Row(inputs, self.layout.measure(Checked(inputs, None, None)))
-                for inputs in examples(self._signature, self.layout, size, wide)
-            ]
-            for wide in (False, True)
-        ]
-
-    def _fit(self, one: _Row, other: _Row) -> bool:
-        same_length = one.extent.length == other.extent.length
-        return one.extent.key == other.extent.key and (same_length or self._may_pad)
-
-    def _same(self, one: _Row, other: _Row) -> bool:
-        names = one.inputs.keys() - self.layout.shared
-        return all(np.array_equal(one.inputs[name], other.inputs[name]) for name in names)
+    @property
+    def _joins(self) -> bool:
+        return self.status.state in ("proved", "passed")
 
     @property
     def _may_pad(self) -> bool:
         return self.status.padding in ("trial", "passed")
 
-    async def _try(self, rows: list[_Row]) -> None:
+    @property
+    def _open(self) -> bool:
+        return "trial" in (self.status.state, self.status.padding)
+
+    def _become(self, status: BatchingStatus) -> None:
+        self.status = status
+        self._core.set_joining(self._joins, status.padding == "passed", True)
+        self._core.direct = not self._open
+
+    def _stop(self, output: str, how: str, padding: bool) -> None:
+        if self.status.state == "single" or (padding and not self._may_pad):
+            return
+        suspect = f"; {self._verdict.cause}" if self._verdict.cause else ""
+        when = f"{self._options.pad!r} was padded" if padding else f"requests were joined{suspect}"
+        self._announce(output, f"output {output!r} {how} when {when}", padding)
+
+    def _announce(self, output: str, cause: str, padding_only: bool) -> None:
+        spec = self._executor.spec
+        self.adopt(finding := BatchingStopped(spec.name, spec.version, output, cause, padding_only))
+        self._supervisor.events.emit(finding)
+
+    def _pass(self, evidence: _Evidence) -> None:
+        status = self.status
+        if status.state == "trial":
+            status = replace(status, state="passed")
+        if evidence == "padding" and status.padding == "trial":
+            status = replace(status, padding="passed")
+        stopped = status.state == "single" or status.padding == "stopped"
+        self._become(status if stopped else replace(status, output="", cause=""))
+
+    def _case(self, inputs: dict[str, Any]) -> _Case:
+        return _Case(inputs, *self._core.measure(inputs), self._priority)
+
+    def _examples(self, size: int) -> list[list[_Case]]:
+        make = partial(examples, self._executor.signature, self._layout, size)
+        return [[*map(self._case, make(wide))] for wide in (False, True)]
+
+    def _fit(self, one: _Case, other: _Case) -> bool:
+        if one.key != other.key or not (one.length == other.length or self._may_pad):
+            return False
+        return _equal(one, other, one.inputs.keys() & self._layout.shared)
+
+    async def _try(self, rows: list[_Case]) -> None:
         try:
-            if evidence := await self._round(rows):
-                self._pass(evidence == "padding")
-        except _Differs as found:
-            self.stop(found.output, found.how, found.padding)
-        except ClosedError:
-            pass
+            with suppress(ClosedError, OverloadedError):
+                if evidence := await self._round(rows):
+                    self._pass(evidence)
+        except _core.Misfit as found:
+            self._stop(*found.args)
         finally:
             self.busy = False
             self._rounds += 1
-            self._rest = min(2**self._rounds - 2, CHECK_EVERY * ROWS)
+            self._rest = min(2**self._rounds - 2, _LONGEST_REST)
             self._rows.clear()
-            self._changed(False)
+            self._executor.tell(Progress())
 
-    async def _round(self, rows: Sequence[_Row], made_up: bool = False) -> _Evidence:
-        """Run these rows alone and in several batches. Raises `_Differs` if an answer moves."""
+    async def _round(self, rows: Sequence[_Case], made_up: bool = False) -> _Evidence:
+        """Run these rows alone and in several batches, and see that no answer moves."""
         answers, quickest = [], _SLOW_SECONDS
         for row in rows:
             began = time.perf_counter()
             try:
-                answers.append(await self._run(Checked(row.inputs, None, None)))
+                answers.append(await self._alone(row))
             except RunError:
                 return None
             quickest = min(quickest, time.perf_counter() - began)
@@ -239,18 +224,26 @@ class Trial:
                 raise TimeoutError
 
         async def join(order: Sequence[int], extra: int = 0) -> None:
-            order = order[: self._options.max_size]
-            length = max(rows[index].extent.length for index in order) + extra
-            await self._join([(rows[i], answers[i]) for i in order], length)
+            members = [rows[index] for index in order[: self._options.max_size]]
+            length = max(row.length for row in members) + extra
+            try:
+                joined = await self._run(members, length)
+            except OutOfMemoryError:
+                raise
+            except RunError as error:
+                padded = any(row.length < length for row in members)
+                raise _Failed(next(iter(answers[0])), f"failed ({error})", padded) from None
+            for index, own in zip(order, joined, strict=False):
+                await self._compare(rows[index], answers[index], own, length)
 
         largest = max(ROWS, min(int(_LARGE_BATCH_SECONDS / quickest), self._options.max_size))
+        padded = len({row.length for row in rows}) > 1 and self._options.max_size > 1
         try:
             # The first row keeps its place while its neighbour changes.
             for order in [0, 1], [0, 2], [3, 2, 1]:
                 await join(order)
             with suppress(OutOfMemoryError):
                 await join([index % ROWS for index in range(largest)])
-            padded = len({row.extent.length for row in rows}) > 1
             for extra in _PADDINGS if self._may_pad else ():
                 with suppress(_Failed):
                     await join([1, 0], extra)
@@ -258,66 +251,52 @@ class Trial:
                     break
         except OutOfMemoryError:
             return None
-        if not await self._supervisor.offload(partial(_vary, answers, every=made_up)):
+        if not await self._supervisor.offload(partial(vary, answers, every=made_up)):
             return None
         return "padding" if padded else "joining"
 
-    async def _join(self, rows: Sequence[tuple[_Row, Outputs]], length: int) -> None:
-        parts = [(row.inputs, range(1), row.extent.length) for row, _ in rows]
-        inputs = await self._supervisor.offload(partial(self.layout.join, parts, length))
-        padded = any(row.extent.length < length for row, _ in rows)
+    async def _check(self, case: _Case, joined: Mapping[str, Any], length: int) -> None:
+        if case.rows > self._options.max_size:  # It was split, since it is too large for one run.
+            case = case._replace(inputs=self._layout.row(case.inputs, 0))
+            joined = {name: array[:1] for name, array in joined.items()}
         try:
-            outputs = await self._run(Checked(inputs, None, None))
+            alone = await self._alone(case)
         except OutOfMemoryError:
             raise
         except RunError as error:
-            raise _Failed(next(iter(rows[0][1])), f"failed ({error})", padded) from None
-        misfit = self.layout.misfit(outputs, len(rows), length)
-        if misfit and (self._may_pad or not misfit[2]):
-            raise _Differs(*misfit)
-        for at, (row, alone) in enumerate(rows):
-            trimmed = row.extent.length if padded else None
-            own = self.layout.cut(outputs, slice(at, at + 1), trimmed, len(rows))
-            await self._compare(row, alone, own, length, None)
+            how = f"was given, though alone the request fails ({error})"
+            raise _core.Misfit(next(iter(joined)), how, length > case.length) from None
+        await self._compare(case, alone, joined, length)
 
     async def _compare(
-        self,
-        row: _Row,
-        alone: Outputs,
-        joined: Mapping[str, Array],
-        length: int,
-        wanted: tuple[str, ...] | None,
+        self, case: _Case, alone: Outputs, joined: Mapping[str, Any], length: int
     ) -> None:
-        """Raise `_Differs` if they differ. It blames the padding if that alone makes them."""
+        """It blames the padding if that alone makes them differ."""
         if not (found := await self._difference(alone, joined)):
             return
-        _, count, own = row.extent
-        if own == length:
-            raise _Differs(*found)
-        inputs = self.layout.join([(row.inputs, range(count), own)], length)
-        with suppress(RunError):
-            padded = await self._run(Checked(inputs, wanted, None))
-            if not await self._difference(alone, self.layout.cut(padded, slice(count), own, count)):
-                raise _Differs(*found)
-        raise _Differs(*found, padding=True)
+        blame = length > case.length
+        if blame:
+            with suppress(RunError, _core.Misfit):
+                blame = bool(await self._difference(alone, *await self._run([case], length)))
+        raise _core.Misfit(*found, blame)
 
-    async def _difference(
-        self, alone: Outputs, joined: Mapping[str, Array]
-    ) -> tuple[str, str] | None:
-        compare = partial(difference, alone, joined, self._tolerance)
+    async def _difference(self, alone: Outputs, other: Mapping[str, Any]) -> tuple[str, str] | None:
+        compare = partial(difference, alone, other, self._tolerance)
         small = sum(array.size for array in alone.values()) < 1 << 16
         return compare() if small else await self._supervisor.offload(compare)
 
+    async def _alone(self, case: _Case) -> Outputs:
+        return (await self._run([case], 0))[0]
 
-class _Failed(_Differs):
-    """A batch failed, though each of its rows runs alone."""
+    async def _run(self, cases: Sequence[_Case], length: int) -> list[Outputs]:
+        """In one batch, padded to this length. It counts as no request."""
+        reply: Reply[list[Outputs]] = self._executor.own_reply()
+        members, first = [case.inputs for case in cases], cases[0]
+        self._core.experiment(members, first.outputs, length, first.priority, reply)
+        return await self._supervisor.wait(reply)
 
 
-def _vary(answers: Sequence[Outputs], every: bool) -> bool:
-    """Whether the rows' answers differ. If they do not, no neighbour's could be seen in them."""
-    varied = [
-        any(not np.array_equal(first, other[name]) for other in answers[1:])
-        for name, first in answers[0].items()
-        if first.size
-    ]
-    return all(varied) if every else any(varied)
+def _equal(one: _Case, other: _Case, names: Iterable[str]) -> bool:
+    """Of two with one key, which covers the start of a shared input that is no tensor."""
+    arrays = (name for name in names if isinstance(one.inputs[name], np.ndarray))
+    return all(np.array_equal(one.inputs[name], other.inputs[name]) for name in arrays)

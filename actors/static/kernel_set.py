@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 
 from opstage import _core
-from opstage.actors.base.actor import Reply
-from opstage.actors.loader import AcquireLibrary, Lease, Loader, ReleaseLease
-from opstage.actors.pause import Pauser
+from opstage.actors.base.actor import Actor, Reply
+from opstage.actors.device import Services, WhenIdle
+from opstage.actors.loader import AcquireLibrary, Lease, ReleaseLease
 from opstage.actors.static.messages import Prepared
 from opstage.errors import ClosedError, LoadError
+from opstage.loader.libraries.bundle import Bundle
+from opstage.loader.ops.registry import BoundNode
 from opstage.loader.static.kernels import Kernel, Match, find_op, match, reject
-
-if TYPE_CHECKING:
-    from opstage.actors.executor.local import Executor
 
 
 @dataclass(eq=False)
@@ -28,53 +26,53 @@ class _Choice:
 
 
 class KernelSet:
-    def __init__(self, executor: "Executor", loader: Loader, pauser: Pauser) -> None:
+    def __init__(self, services: Services, executor: Actor) -> None:
         self._executor = executor
-        self._supervisor = executor.supervisor
-        self._loader = loader
-        self._pauser = pauser
+        self._supervisor, self._loader, self._device, _ = services
+        self._nodes: Sequence[BoundNode] = ()
+        self._bundles: Sequence[Bundle] = ()
         self._live = _Choice()
-        self._staged: _Choice | None = None
-        self._staging = anyio.CancelScope()
+        self._prepared: _Choice | None = None
+        self._preparing = anyio.CancelScope()
         self._turn = anyio.Lock()
         self._held: list[_Choice] = []
         """Every choice that may have leases."""
 
-    def stage(self, kernels: Sequence[Kernel], reply: Reply[Prepared]) -> None:
-        self._unstage()
-        self._staging = anyio.CancelScope()
-        reply.on_abandon = self._staging.cancel
-        self._supervisor.spawn(self._stage, kernels, self._staging, reply)
+    def serve(self, nodes: Sequence[BoundNode], bundles: Sequence[Bundle]) -> None:
+        self._nodes, self._bundles = nodes, bundles
+
+    def prepare(self, kernels: Sequence[Kernel], reply: Reply[Prepared]) -> None:
+        self._unprepare()
+        self._preparing = anyio.CancelScope()
+        reply.on_abandon = self._preparing.cancel
+        self._supervisor.spawn(self._prepare, kernels, self._preparing, reply)
 
     def apply(self, timeout: float | None, reply: Reply[None]) -> None:
-        if self._staged is None or not (self._staged.ops or self._live.ops):
+        if self._prepared is None or not (self._prepared.ops or self._live.ops):
             reply.resolve(None)
         elif timeout is None:
             self._switch()
             reply.resolve(None)
         else:
-            self._pauser.when_idle(self._switch, timeout, reply)
+            self._device.deliver(WhenIdle(self._switch, timeout), reply)
 
     def settle(self, reply: Reply[None]) -> None:
-        async def release() -> None:
-            await self._release_unused()
-            reply.resolve(None)
-
-        self._unstage()
-        self._supervisor.spawn(release)
+        self._unprepare()
+        self._supervisor.answer_later(reply, self._release_unused)
+        reply.on_abandon = None  # The leases must go whether or not anyone waits.
 
     async def close(self) -> None:
         """Release every lease. The executor's nodes must have been destroyed."""
-        self._unstage()
-        self._live = _Choice()
+        self._unprepare()
+        self._live, self._nodes = _Choice(), ()
         if self._held:
             await self._release_unused()
 
-    def _unstage(self) -> None:
-        self._staging.cancel()
-        self._staged = None
+    def _unprepare(self) -> None:
+        self._preparing.cancel()
+        self._prepared = None
 
-    async def _stage(
+    async def _prepare(
         self, kernels: Sequence[Kernel], scope: anyio.CancelScope, reply: Reply[Prepared]
     ) -> None:
         choice = _Choice()
@@ -82,20 +80,19 @@ class KernelSet:
             with scope:
                 async with self._turn:
                     self._held.append(choice)
-                    staged = await self._lease(kernels, choice)
+                    prepared = await self._lease(kernels, choice)
                     if not scope.cancel_called:
-                        self._staged = choice
-                        reply.resolve(staged)
+                        self._prepared = choice
+                        reply.resolve(prepared)
         except Exception as error:
             reply.reject(error)
-        reply.reject(ClosedError(self._executor.refusal or "other kernels were staged meanwhile"))
+        reply.reject(ClosedError(self._executor.refusal or "other kernels were prepared meanwhile"))
 
     async def _lease(self, kernels: Sequence[Kernel], choice: _Choice) -> Prepared:
-        executor = self._executor
-        if executor.refusal or not kernels or not executor.assembly.nodes:
+        if self._executor.refusal or not kernels or not self._nodes:
             return Prepared([], [])
         matches, rejected = await self._supervisor.offload(
-            partial(match, kernels, executor.assembly.nodes, executor.spec.bundles)
+            partial(match, kernels, self._nodes, self._bundles)
         )
         for found in matches:
             leased = len(choice.leases)
@@ -112,20 +109,20 @@ class KernelSet:
 
     def _switch(self) -> None:
         """An executor that is stopping is left alone: its work may be in quarantine, running."""
-        if self._staged is None or self._executor.refusal:
+        if self._prepared is None or self._executor.refusal:
             return
         tables = defaultdict(list)
-        for found, op in self._staged.ops:
+        for found, op in self._prepared.ops:
             for node in found.nodes:
                 tables[node.path].append((found.kernel.signature.tensors(), op))
-        for node in self._executor.assembly.nodes:
+        for node in self._nodes:
             if node.offer.digest:
                 node.native.set_kernels(tables[node.path])
-        self._live, self._staged = self._staged, None
+        self._live, self._prepared = self._prepared, None
 
     async def _release_unused(self) -> None:
         async with self._turn:
-            for choice in [c for c in self._held if c not in (self._live, self._staged)]:
+            for choice in [c for c in self._held if c not in (self._live, self._prepared)]:
                 choice.ops.clear()
                 with suppress(ClosedError):
                     await self._release(choice, keep=0)

@@ -1,4 +1,4 @@
-"""What an executor can be asked about static kernels. A change is staged, applied and settled."""
+"""What an executor can be asked about static kernels. A change is prepared, applied and settled."""
 
 import msgspec
 
@@ -24,14 +24,14 @@ class PrepareKernels(Message[Prepared], frozen=True):
 
 
 class ApplyKernels(Message[None], frozen=True):
-    """Drain the device, and use the staged kernels in place of the current ones."""
+    """Drain the device, and use the prepared kernels in place of the current ones."""
 
     timeout: float | None
     """How long the drain may take. None skips it, for an executor that has had no request."""
 
 
 class SettleKernels(Message[None], frozen=True):
-    """Release every kernel that is not in use, staged ones too."""
+    """Release every kernel that is not in use, prepared ones too."""
 
 
 KernelMessage = GetProfile | PrepareKernels | ApplyKernels | SettleKernels

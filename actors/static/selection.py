@@ -4,19 +4,15 @@ import errno
 import os
 import stat
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import anyio
 import msgspec
 
-from opstage.actors.base.actor import Message, Reply, log
-from opstage.actors.base.supervisor import Supervisor
-from opstage.actors.executor.local import Served
-from opstage.actors.pause import Pauser
+from opstage.actors.base.actor import Actor, log
+from opstage.actors.device import Services, WhenIdle
 from opstage.actors.static.messages import (
     ApplyKernels,
     GetProfile,
@@ -24,13 +20,11 @@ from opstage.actors.static.messages import (
     PrepareKernels,
     SettleKernels,
 )
-from opstage.errors import ClosedError, LoadTimeoutError, WorkerDiedError
+from opstage.errors import LoadTimeoutError
 from opstage.loader.documents import write_document
 from opstage.loader.static.kernels import Kernel, Rejected, scan
 from opstage.loader.static.profile import OpCall
 from opstage.options import seconds
-
-R = TypeVar("R")
 
 
 class Selected(msgspec.Struct, frozen=True):
@@ -60,23 +54,23 @@ class _NotDirectoryError(NotADirectoryError, ValueError):
 
 
 class Selection:
-    def __init__(self, supervisor: Supervisor, pauser: Pauser) -> None:
-        self._supervisor = supervisor
-        self._pauser = pauser
+    def __init__(self, services: Services) -> None:
+        self._supervisor, self._device = services.supervisor, services.device
         self._directory: str | None = None
         self._kernels: tuple[Kernel, ...] = ()
-        self._executors: WeakSet[Served] = WeakSet()
+        self._executors: WeakKeyDictionary[Actor, str] = WeakKeyDictionary()
+        """Each with its model's name."""
         self._turn = anyio.Lock()
 
-    async def adopt(self, executor: Served) -> None:
+    async def adopt(self, executor: Actor, name: str) -> None:
         """Give the current kernels to an executor that has not run yet, and later ones too."""
         if self._kernels or self._turn.locked():
             async with self._turn:
-                staged = await executor.ask(PrepareKernels(self._kernels))
+                prepared = await executor.ask(PrepareKernels(self._kernels))
                 await executor.ask(ApplyKernels(None))
-            for each in staged.rejected:
+            for each in prepared.rejected:
                 log.info("%s does not use kernel %s: %s", executor.label, each.path, each.reason)
-        self._executors.add(executor)
+        self._executors[executor] = name
 
     async def reselect(self, path: object, timeout: object) -> KernelReport:
         given, limit = None if path is None else _check_path(path), seconds("timeout", timeout)
@@ -93,44 +87,29 @@ class Selection:
 
     async def _change_to(self, directory: str, timeout: float) -> KernelReport:
         found, broken = await self._supervisor.offload(partial(_scan, directory))
-        kernels, executors = tuple(found), list(self._executors)
+        kernels, executors = tuple(found), dict(self._executors)
 
         def commit() -> None:
             self._directory, self._kernels = directory, kernels
 
         try:
-            staged = await self._ask_all(executors, PrepareKernels(kernels))
+            prepared = await self._supervisor.ask_all(executors, PrepareKernels(kernels))
             self._supervisor.check()
-            committed: Reply[None] = Reply()
-            self._pauser.when_idle(commit, timeout, committed)
+            committed = self._device.send(WhenIdle(commit, timeout))
             try:
-                await self._ask_all(staged, ApplyKernels(timeout))
+                await self._supervisor.ask_all(prepared, ApplyKernels(timeout))
                 await self._supervisor.wait(committed)
             finally:
                 committed.abandon()
-            await self._ask_all(executors, SettleKernels())
+            await self._supervisor.ask_all(executors, SettleKernels())
         except BaseException:
             for executor in executors:
-                executor.send(SettleKernels(), lambda _: None)
+                executor.send(SettleKernels())
             raise
-        return _report(directory, kernels, broken, staged)
-
-    async def _ask_all(self, executors: Iterable[Served], message: Message[R]) -> dict[Served, R]:
-        """All are asked before any is awaited. Those that have stopped give no answer."""
-        replies = {executor: executor.send(message, lambda _: None) for executor in executors}
-        answers = {}
-        try:
-            for executor, reply in replies.items():
-                with suppress(ClosedError, WorkerDiedError):
-                    answers[executor] = await self._supervisor.wait(reply)
-        finally:
-            for reply in replies.values():
-                if not reply.done:
-                    reply.abandon()
-        return answers
+        return _report(directory, kernels, broken, [(executors[e], prepared[e]) for e in prepared])
 
 
-async def save_profile(executor: Served, path: str | os.PathLike[str]) -> None:
+async def save_profile(executor: Actor, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or path-like, got {type(path).__name__}")
     target = Path(path).absolute()
@@ -163,14 +142,14 @@ def _report(
     directory: str,
     kernels: Iterable[Kernel],
     broken: list[Rejected],
-    staged: dict[Served, Prepared],
+    prepared: list[tuple[str, Prepared]],
 ) -> KernelReport:
     report = KernelReport(directory, [], list(broken), [])
-    faults = {each.path: each for answer in staged.values() for each in answer.rejected}
+    faults = {each.path: each for _, answer in prepared for each in answer.rejected}
     users: dict[str, set[str]] = {}
-    for executor, answer in staged.items():
+    for name, answer in prepared:
         for path in answer.selected:
-            users.setdefault(path, set()).add(executor.spec.name)
+            users.setdefault(path, set()).add(name)
     for kernel in kernels:
         entry = Selected(kernel.path, kernel.signature, sorted(users.get(kernel.path, ())))
         if entry.models:

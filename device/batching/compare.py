@@ -1,6 +1,6 @@
 """Whether two answers to one request are the same, rounding aside."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +22,16 @@ def difference(
         if how := _differs(right, joined[name], tolerance):
             return name, how
     return None
+
+
+def vary(answers: Sequence[Mapping[str, Array]], every: bool) -> bool:
+    """Whether the rows' answers differ. If they do not, no neighbour's could be seen in them."""
+    varied = [
+        any(not np.array_equal(first, other[name]) for other in answers[1:])
+        for name, first in answers[0].items()
+        if first.size
+    ]
+    return all(varied) if every else any(varied)
 
 
 def _differs(right: Array, got: Array, tolerance: float) -> str:

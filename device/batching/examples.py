@@ -33,7 +33,7 @@ def examples(
         inputs = {}
         for info in infos:
             shape, dtype = shapes[info.name], DTYPES[info.element]
-            axes = layout.padded_axes(info.name)
+            axes = layout.padded_axes(info)
             values: Any = random.integers(0, 2, shape)
             if wide and "float" in info.element:
                 values = random.normal(centre, spread, shape)

@@ -1,11 +1,13 @@
 """A request that has been checked, in the form that the core takes."""
 
-from collections.abc import Container, Mapping
-from typing import Any
+import math
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-import msgspec
+import numpy as np
 
-from opstage.device.values.gpu_tensors import GpuStream
+from opstage.device.values.gpu_tensors import GpuStream, on_a_gpu
 from opstage.device.values.inputs import (
     Tensor,
     check_dimensions,
@@ -15,15 +17,68 @@ from opstage.device.values.inputs import (
     extent,
     overlap,
 )
-from opstage.errors import InvalidInputError
-from opstage.values import Signature
+from opstage.errors import InvalidInputError, OpstageError, as_answer
+from opstage.values import Outputs, Signature
+
+_LIGHT = 16384
+"""Python objects that take about a millisecond to convert. An array's number counts as a 16th."""
 
 
-class Checked(msgspec.Struct, frozen=True):
+class Checked(NamedTuple):
     inputs: dict[str, Any]
     outputs: tuple[str, ...] | None
     into: dict[str, tuple[Any, bool]] | None
     """Each target, and whether the graph may write there itself. If not, the output is copied."""
+
+
+@contextmanager
+def blaming_inputs() -> Iterator[None]:
+    """Reading a caller's objects runs their code. Whatever that raises is that caller's answer."""
+    try:
+        yield
+    except (OpstageError, TypeError):
+        raise
+    except Exception as error:
+        if (answer := as_answer(error)) is error:
+            answer = InvalidInputError(f"the inputs cannot be read: {error!r:.500}")
+        raise answer from error
+
+
+def snapshot(values: Any) -> Any:
+    """So that a request keeps what it was called with, though the caller reuses the mapping."""
+    return dict(values) if isinstance(values, Mapping) else values
+
+
+def is_heavy(inputs: object) -> bool:
+    """Whether converting them might hold up the event loop. Finding out never does."""
+    cost, left = 0, [*inputs.values()] if isinstance(inputs, dict) else []
+    if any(map(on_a_gpu, left)):  # Those must be read on the caller's thread, for its stream.
+        return False
+    while left and cost <= _LIGHT:
+        if isinstance(value := left.pop(), list | tuple | range | dict):
+            cost += len(value)
+            if cost <= _LIGHT and not {*map(type, value)} <= {int, float, bool, str}:
+                left += value
+        elif not isinstance(value, np.ndarray):
+            cost += math.prod(getattr(value, "shape", ())) // 16
+        elif value.dtype.kind in "OUST":
+            cost += value.size
+        elif not (value.flags.c_contiguous and value.flags.aligned and value.dtype.isbuiltin == 1):
+            cost += value.size // 16
+    return cost > _LIGHT
+
+
+def write_targets(outputs: Outputs, into: Mapping[str, tuple[Any, bool]] | None) -> Outputs:
+    """For outputs that the core has not written where the caller wants them."""
+    for name, (target, _) in (into or {}).items():
+        if target.shape != (shape := outputs[name].shape):
+            raise InvalidInputError(
+                f"into[{name!r}] has the shape {target.shape}, and the output has {shape}"
+            )
+    for name, (target, _) in (into or {}).items():
+        np.copyto(target, outputs[name], "no")
+        outputs[name] = target
+    return outputs
 
 
 def check_request(

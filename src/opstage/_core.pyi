@@ -5,8 +5,6 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from opstage.values import Outputs
-
 _Array: TypeAlias = np.ndarray[Any, Any]
 _Shape: TypeAlias = list[int]
 _Tensors: TypeAlias = Sequence[tuple[int, Sequence[int]] | None]
@@ -190,19 +188,13 @@ class Allocator:
         """Drop this reference. Each block holds another. Blocks, as do the three above."""
 
 class _Receiver(Protocol):
-    def resolve(self, value: Outputs, /) -> None: ...
+    def resolve(self, value: Any, /) -> None: ...
     def reject(self, error: BaseException, /) -> None: ...
 
-class Device:
-    """Run slots, the pool of threads, and completions. Only the loop's thread may drain."""
-
-    loud: bool
-    """Whether every completion signals, even one that its caller will poll for."""
+class Scheduler:
+    """Chooses runs, gives them threads and keeps completions. Only the loop's thread may drain."""
 
     def __init__(self, backend: Backend, threads: int, spin: bool, eventfd: int) -> None: ...
-    @property
-    def slots(self) -> int:
-        """How many runs of one executor can go at once: `threads`, or one on a GPU."""
     def drain(self) -> None:
         """Hand each finished request's result to its receiver."""
     def notices(self) -> list[tuple[str, str, int, int, str | None, str]]:
@@ -253,26 +245,41 @@ class Session:
         """Its own pairs; the producer, graph name and description, domain, description; version."""
     def close(self) -> None: ...
 
+class Misfit(Exception):
+    """An output of a batch, what is wrong with it, and whether that only rules out padding."""
+
 class Request:
     @property
-    def polled(self) -> bool:
-        """Whether it is expected so soon that it will not signal: call `poll` or `cancel`."""
+    def source(self) -> Any:
+        """The arguments of `prepare`."""
     def poll(self) -> None:
-        """Wait a few microseconds for it, and drain. If it is not done, it will signal."""
-    def cancel(self) -> None:
+        """Let it start. If it is quick, wait a few microseconds for it, and drain."""
+    def __call__(self) -> None:
         """Withdraw it, or stop it at the next node. Its receiver still gets a result."""
 
 class Executor:
-    """One model version's queue, streams and memory."""
+    """One model version's queue, streams and memory.
+
+    Queuing a request reads its receiver's `deadline` and `will_poll`, and sets its `on_abandon`. It
+    may set its `poll`, which must then be called in the next turn of the loop.
+    """
+
+    direct: bool
+    """Whether `try_start` may take anything."""
+    on_doubt: Callable[..., object] | None
+    """Called in place of a receiver when an answer from a batch must be checked: with that
+    receiver, the request's source and priority, its outputs or a `Misfit`, and the length."""
 
     def __init__(
         self,
-        device: Device,
+        scheduler: Scheduler,
         allocator: Allocator,
         name: str,
         version: int,
         memory_limit: int | None,
         bind_streams: bool,
+        max_queue: int,
+        max_concurrency: int | None,
     ) -> None: ...
     def first_stream(self) -> int:
         """The handle of its first main stream, which is made if need be. Blocks."""
@@ -285,26 +292,40 @@ class Executor:
     ) -> None:
         """Blocks. An input is a name, a type (0 if no tensor), a shape, whether it is optional and,
         for a sequence of tensors, a session whose output "empty" is an empty one."""
-    def try_submit(
-        self, inputs: object, receiver: _Receiver, will_poll: bool, max_queue: int
-    ) -> Request | None:
-        """Queue a run for every output. None unless inputs are clean arrays and there is room."""
-    def submit(
+    def batch(
+        self,
+        inputs: Sequence[tuple[int | None, Sequence[int], _Array | None]],
+        outputs: Sequence[tuple[int | None, Sequence[int], None]],
+        named: Sequence[Sequence[tuple[int, int]]],
+        max_size: int,
+        proved: bool,
+    ) -> None:
+        """Each value's batch axis, padded axes and filler; where each named dimension is."""
+    def set_joining(self, joins: bool, pads: bool, checks: bool) -> None: ...
+    def try_start(self, inputs: object, receiver: _Receiver, priority: int) -> bool:
+        """Queue a run for every output. False unless inputs are clean arrays and there is room."""
+    def prepare(
         self,
         inputs: Mapping[str, Any],
-        receiver: _Receiver,
-        will_poll: bool = False,
-        outputs: Sequence[str] | None = None,
-        into: Mapping[str, tuple[_Array | GpuTensor, bool]] | None = None,
-        crowded: bool = False,
-        counted: bool = True,
+        outputs: Sequence[str] | None,
+        into: Mapping[str, tuple[_Array | GpuTensor, bool]] | None,
     ) -> Request:
-        """Queue a run of converted inputs. The flag in `into` lets the graph write there itself.
-
-        A `crowded` run gets one thread even on an empty device, because more are about to follow.
-        """
-    @property
-    def queued(self) -> int:
+        """From converted inputs, on any thread. The flag in `into` lets the graph write there."""
+    def submit(self, request: Request, receiver: _Receiver, priority: int) -> None: ...
+    def experiment(
+        self,
+        members: Sequence[Mapping[str, Any]],
+        outputs: Sequence[str] | None,
+        length: int,
+        priority: int,
+        receiver: _Receiver,
+    ) -> None:
+        """Run these as one batch, padded to `length`, ahead of the queue and uncounted."""
+    def measure(self, inputs: Mapping[str, Any]) -> tuple[int, int, int]:
+        """A key that is equal for those that may be joined, or 0; their rows; their length."""
+    def watch(self, receiver: _Receiver) -> None:
+        """Resolve this once one of its requests has left the queue or ended."""
+    def waiting(self, priority: int) -> int:
         """Requests that wait for a slot."""
     @property
     def outstanding(self) -> int:

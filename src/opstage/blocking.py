@@ -9,7 +9,7 @@ import msgspec
 from onnx import TensorProto
 
 from opstage.actors.base.actor import Reply
-from opstage.actors.executor.local import Served
+from opstage.actors.executor.executor import Executor
 from opstage.actors.executor.messages import Run
 from opstage.errors import OpstageError
 from opstage.values import TYPE_CODES, Outputs, ValueInfo
@@ -34,7 +34,7 @@ class ModelMetadata(msgspec.Struct, frozen=True):
 class BlockingSession:
     """Its runs join the model's queue, so they are batched, and follow swaps, as others do."""
 
-    def __init__(self, executor: Callable[[], Served]) -> None:
+    def __init__(self, executor: Callable[[], Executor]) -> None:
         self._executor = executor
 
     def run(
@@ -76,7 +76,7 @@ class BlockingSession:
         return [_argument(info) for info in self._executor().signature.inputs if info.has_default]
 
     def get_providers(self) -> list[str]:
-        preferred = [name for name, _ in self._executor().spec.session.providers]
+        preferred = [name for name, _ in self._executor().spec.options.session.providers]
         return list(dict.fromkeys([*preferred, "CPUExecutionProvider"]))
 
     def get_outputs(self) -> list[NodeArg]:

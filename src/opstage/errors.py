@@ -1,5 +1,9 @@
 """Every error that opstage raises. A bad argument is a plain `TypeError` or `ValueError`."""
 
+import errno
+
+_SHORTAGES = errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC
+
 
 class OpstageError(Exception):
     """The base of all of opstage's errors."""
@@ -43,8 +47,29 @@ class WorkerDiedError(RunError):
 
 
 class OverloadedError(OpstageError):
-    """The model's queue is full and the caller chose not to wait."""
+    """The model's queue is full and the caller chose not to wait, or the system is short of threads
+    or descriptors. The same call may work later."""
 
 
 class ClosedError(OpstageError):
     """The model or runtime has stopped, or belongs to another event loop or process."""
+
+
+def as_answer(error: Exception) -> Exception:
+    """A shortage in the system as one of the errors above, and anything else as it is."""
+    if isinstance(error, MemoryError):
+        answer: Exception = OutOfMemoryError(f"the process is out of memory: {error}".rstrip(": "))
+    elif isinstance(error, OSError) and error.errno in _SHORTAGES:
+        answer = OverloadedError(f"the system refuses: {error.strerror}; try again later")
+    else:
+        return error
+    answer.__cause__ = error
+    return answer
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Whether it, or anything that led to it, comes from a lack of threads, memory or files."""
+    if not isinstance(error, Exception):
+        return False
+    short = isinstance(as_answer(error), OutOfMemoryError | OverloadedError)
+    return short or is_shortage(error.__cause__ or error.__context__)

@@ -7,11 +7,13 @@ import operator
 import os
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec.structs import force_setattr
 
+Priority = Literal["high", "normal", "low"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 OPTIMIZATION_LEVELS = {"none": 0, "basic": 1, "extended": 2, "all": 99}
 CPU_PROVIDER = "CPUExecutionProvider"
 DENORMAL_KEY = "session.set_denormal_as_zero"
@@ -46,7 +48,7 @@ class SessionOptions(msgspec.Struct, frozen=True):
     """ONNX Runtime's settings for one model."""
 
     optimization: Literal["none", "basic", "extended", "all"] = "all"
-    config: Mapping[str, str] = {}
+    config: Mapping[str, Any] = {}
     """Session configuration entries, such as `session.set_denormal_as_zero`."""
     providers: Sequence[Any] = ()
     """Execution providers to prefer to the device's: names, or pairs of a name and its options."""
@@ -102,7 +104,7 @@ class Batching(msgspec.Struct, frozen=True):
 
 
 class PluggableAllocator(msgspec.Struct, frozen=True):
-    """A library's allocator, to use in place of opstage's cache. The rest are symbol names."""
+    """A library's allocator, to use in place of opstage's cache. Hooks are symbol names."""
 
     path: str | os.PathLike[str]
     alloc: str
@@ -110,8 +112,11 @@ class PluggableAllocator(msgspec.Struct, frozen=True):
     stats: str | None = None
     reset_peak: str | None = None
     empty_cache: str | None = None
+    timeout: float | None = 300.0
+    """Seconds that the library may take to load."""
 
     def __post_init__(self) -> None:
+        force_setattr(self, "timeout", seconds("timeout", self.timeout))
         if not isinstance(self.path, str | os.PathLike):
             raise TypeError(f"an allocator's path is that of a library, not {self.path!r}")
         for index, symbol in enumerate(self.symbols):
@@ -130,6 +135,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if not least <= operator.index(value) < 2**63:
         raise ValueError(f"{name} must be at least {least} and below 2**63, got {value}")
     return operator.index(value)
+
+
+def rank(priority: object) -> int:
+    """Check a priority, and give its place in `PRIORITIES`."""
+    if not isinstance(priority, str) or priority not in PRIORITIES:
+        raise ValueError(f"priority is 'high', 'normal' or 'low', not {priority!r:.100}")
+    return PRIORITIES.index(priority)
 
 
 def seconds(name: str, value: Any) -> float:

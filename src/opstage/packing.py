@@ -10,7 +10,9 @@ import anyio
 
 from opstage import _core
 from opstage.actors.base.actor import log
-from opstage.actors.base.supervisor import open_supervisor
+from opstage.actors.base.supervisor import Supervisor
+from opstage.actors.options import OpSource, sort_ops
+from opstage.actors.spec import Source, check_source
 from opstage.device.cpus import usable_cpus
 from opstage.device.ort.sessions import SessionMaker, open_environment
 from opstage.device.resources import free
@@ -24,7 +26,6 @@ from opstage.loader.ops.registry import BoundNode, Registry
 from opstage.loader.packages.inspection import unpacked_needs
 from opstage.loader.packages.package import NodeState, distinct, is_package, write_package
 from opstage.options import SessionOptions, seconds
-from opstage.sources import OpSource, Source, check_source, model_source, sort_ops
 
 TIMEOUT = 600.0
 
@@ -40,7 +41,7 @@ async def pack(
 
     If it fails, is cancelled or passes `timeout`, whatever was at `output` is left as it was.
     """
-    source, limit = model_source(check_source(model)), seconds("timeout", timeout)
+    source, limit = check_source(model), seconds("timeout", timeout)
     libraries, classes = sort_ops(ops)
     if not isinstance(output, str | os.PathLike):
         raise TypeError(f"output must be a path, got {type(output).__name__}")
@@ -51,7 +52,7 @@ async def pack(
         )
     attempt = Attempt()
     try:
-        async with open_supervisor() as supervisor:
+        async with Supervisor() as supervisor:
             with anyio.move_on_after(limit):
                 await supervisor.offload(partial(_pack, source, libraries, output, attempt))
                 return Path(output)

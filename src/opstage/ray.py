@@ -14,11 +14,12 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from None
 
-from opstage.errors import InvalidInputError
-from opstage.model import Options
+from opstage.actors.options import Inputs
+from opstage.actors.spec import Source
+from opstage.errors import ClosedError, InvalidInputError
+from opstage.options import Priority
 from opstage.runtime import Runtime, open_runtime
-from opstage.serving.app import MAX_BODY_SIZE, App, asgi_app, check_ready
-from opstage.sources import Inputs, Source
+from opstage.serving.app import MAX_BODY_SIZE, App, asgi_app
 from opstage.values import Outputs
 
 __all__ = ["Deployment"]
@@ -31,7 +32,7 @@ class Replica:
         self,
         packages: Mapping[str, Source],
         *,
-        options: Mapping[str, Options] | None = None,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
         trust: bool | Collection[str] = False,
         threads: int | None = None,
         device: str = "cpu",
@@ -66,17 +67,24 @@ class Replica:
         return self._app
 
     async def run(
-        self, name: str, inputs: Inputs, *, outputs: Sequence[str] | None = None
+        self,
+        name: str,
+        inputs: Inputs,
+        *,
+        outputs: Sequence[str] | None = None,
+        priority: Priority | None = None,
+        timeout: float | None = None,
     ) -> Outputs:
         try:
             model = self._runtime[name]
         except KeyError as error:
             raise InvalidInputError(*error.args) from None
-        return await model.run(inputs, outputs=outputs)
+        return await model.run(inputs, outputs=outputs, priority=priority, timeout=timeout)
 
     async def check_health(self) -> None:
         """Ray replaces a replica in which a model has stopped for good."""
-        check_ready(self._runtime)
+        if why := self._runtime.why_not_ready:
+            raise ClosedError(why)
 
     async def __del__(self) -> None:
         """Ray awaits this once the replica has been drained."""
@@ -88,7 +96,7 @@ class Replica:
         """A runtime must be closed by the task that opened it, and Ray gives each call its own."""
         async with open_runtime(threads=self._threads, device=self._device) as runtime:
             for name, package in self._packages.items():
-                options: Options = {"trust": self._trust, **self._options.get(name, {})}
+                options = {"trust": self._trust, **self._options.get(name, {})}
                 await runtime.load(package, name=name, **options)
             loaded.set_result(runtime)
             await asyncio.Future()

@@ -3,23 +3,33 @@
 import itertools
 import os
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Unpack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from opstage import _core
-from opstage.actors.base.supervisor import open_supervisor
-from opstage.actors.device import Device, EmptyCache, ResetPeakMemory
+from opstage.actors.base.supervisor import Supervisor
+from opstage.actors.device import (
+    DeviceSettings,
+    EmptyCache,
+    GetMemoryStats,
+    ResetPeakMemory,
+    Services,
+    start_services,
+)
 from opstage.actors.events import EventReader
-from opstage.actors.executor.messages import GetMemoryStats
-from opstage.actors.loader import LibraryInfo, ListLibraries, Loader
+from opstage.actors.loader import LibraryInfo, ListLibraries
+from opstage.actors.model import ModelActor
+from opstage.actors.options import LoadOptions
+from opstage.actors.spec import Source, check_source
 from opstage.actors.static.selection import KernelReport, Selection
-from opstage.actors.versions import Stage
 from opstage.device.backends import check_device
 from opstage.device.cpus import usable_cpus
 from opstage.device.stats import MemoryStats
-from opstage.model import Model, Options, check_names
+from opstage.errors import ClosedError, LoadError, as_answer, is_shortage
+from opstage.model import Model
 from opstage.options import PluggableAllocator, seconds, whole_number
-from opstage.sources import LoadOptions, Source, check_source, default_name
 from opstage.tracing import trace
 
 MAX_THREADS = 1024
@@ -28,30 +38,47 @@ MAX_THREADS = 1024
 class Runtime:
     """Made by `open_runtime`. `runtime[name]` finds a model, and iterating gives the names."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    def __init__(self, services: Services) -> None:
+        self._services, self._kernels = services, Selection(services)
         self._models: dict[str, Model] = {}
         self._loading: set[str] = set()
         self._suffixes = itertools.count(2)
 
     @property
     def threads(self) -> int:
-        """The most runs at a time, and the threads that a lone run gets."""
-        return self._stage.device.threads
+        """The runs that go side by side under load, and the threads that a lone run gets."""
+        return self._services.context.settings.threads
 
-    async def load(
-        self, source: Source, *, name: str | None = None, **options: Unpack[Options]
-    ) -> Model:
-        """Load a model from a path, bytes or a package. If that fails, nothing remains."""
-        self._stage.supervisor.check()
-        checked, settings = check_source(source), LoadOptions(**check_names("load", options))
-        name = self._free_name(default_name(checked)) if name is None else self._check_name(name)
+    @property
+    def ready(self) -> bool:
+        """False once it has closed, or while one of its models is not ready. No worker is asked."""
+        return self.why_not_ready is None
+
+    @property
+    def why_not_ready(self) -> str | None:
+        try:
+            self._services.supervisor.check()
+        except ClosedError as error:
+            return str(error)
+        return next(filter(None, (model.why_not_ready for model in self._models.values())), None)
+
+    async def load(self, source: Source, *, name: str | None = None, **options: Any) -> Model:
+        """Load a model from a path, bytes or a package. If that fails, nothing remains.
+
+        The options are `ops`, `batching`, `warmup`, `priority` and the others in the manual.
+        """
+        self._services.supervisor.check()
+        checked, settings = check_source(source), LoadOptions().updated("load", options)
+        stem = (isinstance(checked.graph, str) and Path(checked.graph).stem) or "model"
+        name = self._free_name(stem) if name is None else self._check_name(name)
+        make = partial(ModelActor, self._services, self._kernels, name, checked, settings)
+        model = Model(make, self._forget)
         self._loading.add(name)
         try:
-            version = await self._stage.start_version(name, checked, settings)
+            await self._services.supervisor.start(model._actor)
         finally:
             self._loading.remove(name)
-        self._models[name] = model = Model(self._stage, version, self._forget)
+        self._models[name] = model
         return model
 
     def __getitem__(self, name: str) -> Model:
@@ -68,37 +95,34 @@ class Runtime:
 
     async def libraries(self) -> list[LibraryInfo]:
         """The libraries that this runtime leases, and those it released that stayed resident."""
-        return await self._stage.loader.ask(ListLibraries())
+        return await self._services.loader.ask(ListLibraries())
 
     async def memory_stats(self) -> MemoryStats:
-        ours = await self._stage.device.ask(GetMemoryStats())
-        return sum(await self._stage.device.workers.ask(GetMemoryStats()), ours)
+        return await self._services.device.ask(GetMemoryStats())
 
     async def reset_peak_memory_stats(self) -> None:
         """Restart the peaks, of the runtime and of each model, from what is in use now."""
-        await self._stage.device.ask(ResetPeakMemory())
-        await self._stage.device.workers.ask(ResetPeakMemory())
+        await self._services.device.ask(ResetPeakMemory())
 
     async def empty_cache(self) -> None:
         """Give cached memory back to the system."""
-        await self._stage.device.ask(EmptyCache())
-        await self._stage.device.workers.ask(EmptyCache())
+        await self._services.device.ask(EmptyCache())
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractAsyncContextManager[None]:
         """Record runs, ops and launched work, and write them in Chrome's trace format."""
-        return trace(self._stage, path)
+        return trace(self._services, path)
 
     async def reselect_static_kernels(
         self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = 30.0
     ) -> KernelReport:
         """Use this directory's kernels, or scan the last one again. Running work ends first."""
-        return await self._stage.kernels.reselect(path, timeout)
+        return await self._kernels.reselect(path, timeout)
 
     @asynccontextmanager
     async def events(self) -> AsyncIterator[EventReader]:
         """Lifecycle events from now on. A reader that falls behind loses its oldest."""
-        self._stage.supervisor.check()
-        with self._stage.supervisor.events.subscribe() as reader:
+        self._services.supervisor.check()
+        with self._services.supervisor.events.subscribe() as reader:
             yield reader
 
     def _taken(self, name: str) -> bool:
@@ -145,7 +169,13 @@ async def open_runtime(
     if not isinstance(allocator, PluggableAllocator | None):
         raise TypeError(f"allocator must be an opstage.PluggableAllocator, got {allocator!r}")
     check_device(device)
-    async with open_supervisor(seconds("shutdown_timeout", shutdown_timeout)) as supervisor:
-        await supervisor.start(loader := Loader(supervisor))
-        await supervisor.start(actor := Device(supervisor, loader, device, count, allocator))
-        yield Runtime(Stage(supervisor, loader, actor, Selection(supervisor, actor.pauser)))
+    async with AsyncExitStack() as stack:
+        try:
+            supervisor = Supervisor(seconds("shutdown_timeout", shutdown_timeout))
+            await stack.enter_async_context(supervisor)
+            services = await start_services(supervisor, DeviceSettings(device, count, allocator))
+        except Exception as error:
+            if isinstance(error, LoadError) or not is_shortage(error):
+                raise
+            raise LoadError(f"cannot open a runtime: {as_answer(error)}") from error
+        yield Runtime(services)

@@ -13,7 +13,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 import opstage
-from opstage.actors.base.supervisor import open_supervisor
+from opstage.actors.base.supervisor import Supervisor
 from opstage.actors.loader import AcquireLibrary, Lease, ListLibraries, Loader, ReleaseLease
 from tests.loader.libraries.samples import (
     Gate,
@@ -78,7 +78,7 @@ class Scene:
 async def scene():
     """A loader, which must leave nothing behind."""
     before = copies()
-    async with open_supervisor() as supervisor, trio.open_nursery() as nursery:
+    async with Supervisor() as supervisor, trio.open_nursery() as nursery:
         await supervisor.start(loader := Loader(supervisor))
         with supervisor.events.subscribe() as events:
             yield Scene(supervisor, loader, nursery, events)

@@ -14,7 +14,7 @@ import trio
 import opstage
 from opstage import events
 from opstage.actors.base.actor import Actor
-from opstage.actors.base.supervisor import open_supervisor
+from opstage.actors.base.supervisor import Supervisor
 from tests.crowd import ROWS, Spy, row
 from tests.device import scripts as s
 from tests.device.recording import Recording
@@ -144,15 +144,23 @@ async def test_work_that_outlasts_the_runtime_is_released_when_it_ends(language)
     assert (count.value, backend.misuse) == (1, [])
 
 
-async def test_a_load_that_times_out_inside_an_op_is_released_once_the_op_returns():
+@pytest.mark.trio_only
+async def test_a_load_that_times_out_inside_an_op_is_released_once_the_op_returns(mock_clock):
     entered, go, destroyed = s.Flag(), s.Flag(), s.Flag()
-    warmup = s.script(s.signal(entered), s.hold(go))
-    async with opstage.open_runtime(device=(backend := Recording())) as runtime:
+    warmup, backend = s.script(s.signal(entered), s.hold(go)), Recording()
+
+    async def let_time_pass_once_entered():
+        while not entered.value:
+            await trio.lowlevel.checkpoint()
+        mock_clock.rate = 1
+
+    async with opstage.open_runtime(device=backend) as runtime, trio.open_nursery() as nursery:
         await s.load(runtime, name="keeps the library open")
         async with runtime.events() as seen:
+            nursery.start_soon(let_time_pass_once_entered)
             with pytest.raises(opstage.LoadTimeoutError):
-                await s.load(runtime, destroyed=destroyed, warmup=warmup, timeout=0.1)
-            assert not (entered.value and destroyed.value)
+                await s.load(runtime, destroyed=destroyed, warmup=warmup, timeout=0.01)
+            assert (entered.value, destroyed.value) == (1, 0)
             go.set()
             await until(lambda: destroyed.value)
             await next_event(seen, events.ModelUnloaded)
@@ -194,7 +202,7 @@ class Stuck(Actor):
 
 @pytest.mark.trio_only
 async def test_many_stuck_actors_take_no_longer_than_two(autojump_clock):
-    async with open_supervisor(shutdown_timeout=10) as supervisor:
+    async with Supervisor(shutdown_timeout=10) as supervisor:
         for _ in range(100):
             await supervisor.start(Stuck(supervisor, "stuck"))
     assert 10 <= anyio.current_time() <= 11
@@ -208,7 +216,7 @@ async def test_a_wait_for_a_thread_that_outlasts_the_runtime_ends():
             with anyio.fail_after(10), pytest.raises(opstage.ClosedError, match="closed"):
                 await supervisor.offload(lambda: (entered.set(), go.wait(20)))
 
-    async with anyio.create_task_group() as outside, open_supervisor() as supervisor:
+    async with anyio.create_task_group() as outside, Supervisor() as supervisor:
         outside.start_soon(wait)
         await entered.reached()
     go.set()

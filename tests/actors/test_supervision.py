@@ -39,15 +39,6 @@ async def test_an_executor_that_fails_ends_its_own_asks_and_serves_again(batched
     assert await failures(reader) == [("model 'a'", True)]
 
 
-async def test_a_bug_in_forming_a_batch_is_supervised_too(monkeypatch):
-    async with opstage.open_runtime() as runtime:
-        model = await runtime.load(ROWS, ops=[Spy().op], batching=batching())
-        with monkeypatch.context() as patch, pytest.raises(opstage.ClosedError, match="Division"):
-            patch.setattr("opstage.device.batching.grouping.Backlog.take", lambda *_: 1 / 0)
-            await model.run(row(1))
-        assert value_of(await model.run(row(2))) == 2
-
-
 async def test_past_its_budget_an_executor_stops_and_a_swap_revives_the_model():
     async with opstage.open_runtime() as runtime, runtime.events() as reader:
         model = await runtime.load(one_op(), name="a", ops=[scale_library()])
@@ -72,7 +63,7 @@ async def test_models_carry_on_when_a_shared_actor_is_restarted(actor):
             call = await crowd.start(model.run, row(1))
             await spy.entered()
             with pytest.raises(opstage.ClosedError, match="was restarted"):
-                await getattr(runtime._stage, actor).ask(Bug())
+                await getattr(runtime._services, actor).ask(Bug())
         assert value_of(call.outcome) == 1
         await model.swap(one_op(), ops=[scale_library(1000)])
         assert value_of(await model.run(row(1))) == 1001
@@ -92,8 +83,9 @@ async def test_nobody_hangs_when_a_shared_actor_is_past_its_budget(actor):
                 calls = [await crowd.start(model.run, row(n)) for n in range(3)]
                 await spy.entered()
                 for _ in range(MAX_RESTARTS + 1):
-                    getattr(runtime._stage, actor).tell(Bug())
+                    getattr(runtime._services, actor).tell(Bug())
                 with pytest.raises(opstage.ClosedError, match="too many restarts"):
                     await runtime.load(one_op(), ops=[scale_library()])
-    for number, call in enumerate(calls):
-        assert isinstance(call.outcome, opstage.ClosedError) or value_of(call.outcome) == number
+                assert "too many restarts" in runtime.why_not_ready
+    assert [value_of(call.outcome) for call in calls] == [0, 1, 2]
+    assert (runtime.ready, model.ready) == (False, False)

@@ -8,7 +8,7 @@ import pytest
 
 import opstage
 from opstage import cli
-from opstage.model import Options
+from opstage.actors.options import LoadOptions
 
 # Each call's arguments: in order before the star, and by keyword after it.
 CALLS = """
@@ -67,7 +67,7 @@ def test_a_call_takes_its_arguments(call):
 
 
 def test_load_takes_its_options():
-    assert set(OPTIONS.split()) <= Options.__annotations__.keys()
+    assert set(OPTIONS.split()) <= {*LoadOptions.__struct_fields__}
 
 
 @pytest.mark.parametrize("base", ERRORS)

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import opstage
-from opstage.model import Options
-from opstage.sources import LoadOptions
+from opstage.actors.options import LoadOptions
 
 ROOT = Path(__file__).parents[2]
 UNITS = {"": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
@@ -60,7 +59,7 @@ def test_every_public_name_is_described(name):
 
 
 def test_every_option_of_load_is_described():
-    assert Options.__annotations__.keys() - words_in_code("api") == set()
+    assert {*LoadOptions.__struct_fields__} - words_in_code("api") == set()
 
 
 def default(function, argument):
@@ -69,13 +68,14 @@ def default(function, argument):
 
 LIMITS = {
     "A runtime's `threads`": "runtime.MAX_THREADS",
-    "A model's queue": LoadOptions.max_queue,
-    "A load": LoadOptions.timeout,
+    "A model's queue, for each priority": LoadOptions().max_queue,
+    "A load": LoadOptions().timeout,
+    "An allocator library's load": opstage.PluggableAllocator("", "", "").timeout,
     "The wait for running work at a shutdown": default(opstage.open_runtime, "shutdown_timeout"),
     "An input's dimensions": "device.values.arrays._MAX_RANK",
     "A reader's unread events": "actors.events.MAX_UNREAD",
     "Restarts of one of the runtime's actors in a minute": "actors.base.actor.MAX_RESTARTS",
-    "Spans in a trace": "actors.isolation.workers.MAX_SPANS",
+    "Spans in a trace": "device.traces.MAX_SPANS",
     "A library with its private dependencies": "loader.libraries.bundle.MAX_BYTES",
     "A library's private dependencies": "loader.libraries.bundle.MAX_DEPENDENCIES",
     "The depth of a library's private dependencies": "loader.libraries.bundle.MAX_DEPTH",
@@ -103,6 +103,7 @@ LIMITS = {
     "A worker's failed restarts in a row": "actors.isolation.host.budget.MAX_FAILED_LOADS",
     "A worker's restart": "actors.isolation.host.remote.RESTART_TIMEOUT",
     "A worker's work after a cancellation": "actors.isolation.host.connection.GRACE",
+    "Reruns of a request after such kills": "actors.isolation.host.connection.MAX_RERUNS",
     "An HTTP body, as sent and as inflated": "serving.app.MAX_BODY_SIZE",
     "Unfinished headers, in `opstage serve`": "serving.incoming.MAX_HEAD",
     "A client's silence, in `opstage serve`": "serving.connection.IDLE_TIMEOUT",

@@ -67,7 +67,7 @@ def threads_as_tasks(wait, delays):
     pairs: before it runs, and before it reports."""
     delays = itertools.cycle(delays)
 
-    def in_thread(supervisor, function, reply=None):
+    def in_thread(supervisor, function, reply=None, patient=False):
         answer = reply or Reply()
 
         async def run(before, after):

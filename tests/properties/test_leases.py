@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bench.stress_checks import Order
 from opstage.actors import loader as module
-from opstage.actors.base.supervisor import open_supervisor
+from opstage.actors.base.supervisor import Supervisor
 from opstage.actors.loader import AcquireLibrary, ListLibraries, Loader, ReleaseLease
 from opstage.errors import LoadError
 from opstage.loader.libraries.library import open_library, resident
@@ -63,7 +63,7 @@ async def test_a_library_is_open_once_while_it_is_leased_and_then_gone(plan, del
 
     order = Order(lambda *fault: faults.append(fault))
     with threads_as_tasks(trio.sleep, delays), mock.patch.object(module, "open_library", opening):
-        async with open_supervisor() as supervisor, trio.open_nursery() as nursery:
+        async with Supervisor() as supervisor, trio.open_nursery() as nursery:
             await supervisor.start(loader := Loader(supervisor))
             with supervisor.events.subscribe() as events:
                 nursery.start_soon(order.follow, events)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opstage.actors.base.actor import MAX_RESTARTS, Actor, Message, handles
-from opstage.actors.base.supervisor import open_supervisor
+from opstage.actors.base.supervisor import Supervisor
 from opstage.errors import ClosedError, RunError
 from tests.properties.simulation import for_all, play, scripts
 
@@ -100,7 +100,7 @@ async def test_every_ask_ends_with_its_own_answer_and_only_unseen_work_is_undone
         if kind not in ("refuse", "crash") and ticket in actor.handled:
             unseen.append(ticket)
 
-    async with open_supervisor() as supervisor, trio.open_nursery() as nursery:
+    async with Supervisor() as supervisor, trio.open_nursery() as nursery:
         await supervisor.start(actor := Worker(supervisor, stops_in=1))
         nursery.start_soon(play, plan, ask)
         await trio.sleep(stop_at)
@@ -138,7 +138,7 @@ async def test_whatever_starts_is_torn_down_once_and_the_last_goes_first(plan, c
             await supervisor.stop(actor)
             assert actor.life[-1] == "down"
 
-    async with trio.open_nursery() as nursery, open_supervisor(1000) as supervisor:
+    async with trio.open_nursery() as nursery, Supervisor(1000) as supervisor:
         nursery.start_soon(play, plan, start)
         await trio.sleep(close_at)
 

@@ -109,8 +109,8 @@ class Scene:
 
     async def fail(self, model, actor):
         self.disturbed = True
-        stage = self.runtime._stage
-        (model._executor if actor == "executor" else getattr(stage, actor)).tell(Unknown())
+        services = self.runtime._services
+        (model._executor if actor == "executor" else getattr(services, actor)).tell(Unknown())
 
     async def end(self):
         """Each model has no request left and still answers. Once they are gone, nothing remains."""

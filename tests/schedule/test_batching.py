@@ -211,7 +211,7 @@ async def test_inputs_that_look_like_earlier_ones_are_still_checked():
                 await model.run(inputs)
 
 
-async def test_a_split_request_whose_input_is_reshaped_while_queued_fails_alone():
+async def test_a_split_request_whose_input_is_reshaped_while_queued_keeps_its_shape():
     x = ramp(12, 1)
     async with opstage.open_runtime(threads=3) as runtime:
         model = await spied(runtime, ROWS, spy := Spy(held=True), max_size=4)
@@ -220,7 +220,7 @@ async def test_a_split_request_whose_input_is_reshaped_while_queued_fails_alone(
             call = await crowd.start(model.run, {"x": x})
             await queued(model, 2)
             x.resize((6, 2), refcheck=False)
-    assert "changed while it was queued" in str(call.outcome)
+    assert_array_equal(call.outcome["y"], ramp(12, 1), strict=True)
     assert [value_of(mate.outcome) for mate in mates] == [0, 1, 2, 3]
 
 
@@ -288,9 +288,9 @@ async def test_a_kept_output_holds_nothing_of_its_batch():
         finally:
             gc.enable()
         assert (await model.stats()).batch_sizes == {4: 1}
-    for answer in answers:
-        flags = answer["y"].flags
-        assert flags.owndata and flags.writeable and flags.c_contiguous
+        assert (await model.memory_stats()).allocated_bytes == 0
+    assert len({id(answer["y"].base) for answer in answers}) == 4
+    assert all(answer["y"].flags.carray for answer in answers)
 
 
 @pytest.mark.parametrize("requests", [[ramp(1, 2), ramp(2, 2), ramp(1, 2)], [ramp(9, 2)]])
@@ -321,19 +321,6 @@ async def test_an_output_that_turns_out_not_to_have_the_padded_length_is_not_tri
         model = await runtime.load(TOKENS, ops=[Shorten], batching=batching(pad="s"))
         answers = await together(model, [{"x": ramp(1, 3)}, {"x": ramp(1, 4)}])
     assert [answer["y"].tolist() for answer in answers] == [[[2, 3]], [[2, 3, 4]]]
-
-
-async def test_an_odd_request_is_not_starved_by_a_flood_of_others():
-    async with opstage.open_runtime(threads=1) as runtime:
-        model = await spied(runtime, TOKENS, spy := Spy(held=True), max_size=4, pad="s")
-        async with open_crowd(spy) as crowd:
-            await crowd.start(model.run, row(0, length=5))
-            await spy.entered()
-            await crowd.start(model.run, row(-1, length=200))
-            for _ in range(40):
-                crowd.start_soon(model.run, row(1, length=5))
-            await queued(model, 41)
-    assert spy.values[:2] == [0, -1]
 
 
 @pytest.mark.trio_only

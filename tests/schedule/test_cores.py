@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import opstage
-from opstage.actors.executor.batcher import CALM_SECONDS
 from tests.crowd import ROWS, Spy, batching, open_crowd, queued, row, together, value_of
 from tests.support import NEG, X, build, model_of, one_op
 
@@ -31,59 +30,23 @@ async def test_a_lone_run_gets_every_thread():
         assert sorted((await model.run({"x": X}))["y"]) == [0, 1, 2]
 
 
-async def test_a_batch_gets_every_thread_only_in_a_calm():
-    threads, lone = [], threading.Barrier(2, timeout=20)
+async def test_the_parts_of_a_split_request_go_side_by_side_on_a_thread_each():
+    threads = []
 
-    @opstage.op("demo", "Spy", "float32 -> float32", thread_safe=True)
+    @opstage.op("demo", "Spy", "float32 -> float32", thread_safe=True, row_wise=True)
     class Spread:
         def execute(self, ctx):
             x, used = ctx.input(0), set()
             ctx.output(0, x.shape)[...] = x
-            if x.any():
-                ctx.parallel_for(8, lambda _: (used.add(threading.get_ident()), time.sleep(0.002)))
-                threads.append((int(x[0, 0]), len(used)))
-            else:
-                ctx.parallel_for(2, lambda _: lone.wait())
+            both.wait()
+            ctx.parallel_for(8, lambda _: (used.add(threading.get_ident()), time.sleep(0.002)))
+            threads.append(len(used))
 
+    both = threading.Barrier(2, timeout=20)
     async with opstage.open_runtime(threads=2) as runtime:
         model = await runtime.load(ROWS, ops=[Spread], batching=batching(1))
-        for _ in range(3):
-            assert value_of(await model.run(row(0))) == 0
-            await model.run({"x": [[1], [2]]})
-            await anyio.sleep(CALM_SECONDS * 1.1)
-    assert [count for value, count in threads if value == 1] == [1] * 3
-
-
-async def test_a_lone_run_keeps_to_one_thread_until_any_model_s_overlap_has_passed():
-    pair, used = threading.Barrier(2, timeout=20), set()
-
-    @opstage.op("demo", "Spy", "float32 -> float32", thread_safe=True)
-    class Meet:
-        """Meets another run, notes its threads, or meets a thread of its own."""
-
-        def execute(self, ctx):
-            x = ctx.input(0)
-            ctx.output(0, x.shape)[...] = x
-            if x[0, 0] == 0:
-                pair.wait()
-            elif x[0, 0] == 1:
-                ctx.parallel_for(8, lambda _: (used.add(threading.get_ident()), time.sleep(0.002)))
-            else:
-                ctx.parallel_for(2, lambda _: pair.wait())
-
-    async with opstage.open_runtime(threads=2) as runtime:
-        busy, quiet = [await runtime.load(ROWS, ops=[Meet]) for _ in "ab"]
-        with anyio.fail_after(20):
-            while True:  # Until a round fits in the period, which one may not on a loaded machine.
-                start = time.monotonic()
-                used.clear()
-                await together(busy, [row(0)] * 2)
-                await quiet.run(row(1))
-                if time.monotonic() - start < CALM_SECONDS:
-                    break
-        assert len(used) == 1
-        await anyio.sleep(CALM_SECONDS * 1.1)
-        assert value_of(await quiet.run(row(2))) == 2
+        await model.run({"x": [[1], [2]]})
+    assert threads == [1, 1]
 
 
 @both_ways

@@ -199,13 +199,13 @@ def test_the_toml_gives_the_options_of_load(tmp_path, encode):
     """
     (tmp_path / "m.toml").write_bytes(encode(text))
     options = read_config(tmp_path / "m.toml").options
-    assert options["ops"] == [
+    assert options.ops == [
         opstage.Library(f"{tmp_path}/é.so"),
         opstage.Library(f"{tmp_path}/b.so", [f"{tmp_path}/c.so"], keep_loaded=True),
     ]
-    assert (options["max_queue"], options["timeout"]) == (8, 5)
-    assert options["batching"] == opstage.Batching(pad="length")
-    assert options["session"].config == {"session.set_denormal_as_zero": "1"}
+    assert (options.max_queue, options.timeout) == (8, 5)
+    assert options.batching == opstage.Batching(pad="length")
+    assert options.session.config == {"session.set_denormal_as_zero": "1"}
 
 
 @pytest.mark.trio_only

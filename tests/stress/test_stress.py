@@ -14,7 +14,7 @@ import opstage
 from bench import harness, stress
 from bench.stress_models import Pantry
 from opstage import events
-from opstage.actors.executor.local import Executor
+from opstage.actors.executor.local import LocalExecutor
 from opstage.actors.executor.messages import Run
 from opstage.actors.loader import Loader, ReleaseLease
 from opstage.actors.static.selection import Selection
@@ -75,7 +75,7 @@ def requests_get_each_others_inputs(patch, _):
 
 
 def a_reselect_changes_nothing(patch, _):
-    async def adopt(selection, executor):
+    async def adopt(selection, executor, name):
         pass
 
     patch.setattr(Selection, "adopt", adopt)
@@ -83,11 +83,11 @@ def a_reselect_changes_nothing(patch, _):
 
 def an_ask_is_dropped(patch, _):
     patch.setattr(stress, "PATIENCE", 0.5)
-    patch.setitem(Executor._handlers, Run, lambda *_: None)
+    patch.setitem(LocalExecutor._handlers, Run, lambda *_: None)
 
 
 def a_model_refuses_for_no_reason(patch, _):
-    patch.setitem(Executor._handlers, Run, lambda _, __, reply: reply.abandon())
+    patch.setitem(LocalExecutor._handlers, Run, lambda _, __, reply: reply.abandon())
 
 
 def streams_are_not_synchronized(patch, _):
@@ -114,10 +114,10 @@ def main_streams_end_first(patch, _):
 
 
 def shutdowns_never_finish(patch, _):
-    async def release(executor, released):
+    async def release(executor, resources, released):
         released.set()
 
-    patch.setattr(Executor, "_release", release)
+    patch.setattr(LocalExecutor, "_release", release)
 
 
 def leases_are_kept(patch, _):

@@ -2,51 +2,63 @@
 
 import itertools
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import msgspec
-import numpy as np
 
 from opstage.actors.base.actor import Message, Reply
-from opstage.actors.base.supervisor import Supervisor
 from opstage.actors.base.tasks import Tasks
-from opstage.actors.executor.messages import ModelSpec, Run
+from opstage.actors.device import AddTracks, Services
+from opstage.actors.events import BatchingStopped
+from opstage.actors.executor.messages import GetOverdue
 from opstage.actors.isolation.host.launch import Launch
 from opstage.actors.isolation.host.process import Process
+from opstage.actors.isolation.host.replay import Replay
 from opstage.actors.isolation.wire import protocol
 from opstage.actors.isolation.wire.failures import printable, rebuild
 from opstage.actors.isolation.wire.link import Link, socket_pair
 from opstage.actors.isolation.wire.segments import Blocks, Segment
-from opstage.actors.isolation.wire.tagged import pack, unpack
-from opstage.actors.isolation.workers import Workers
+from opstage.actors.isolation.wire.tagged import Value, unpack
+from opstage.actors.spec import ModelSpec
 from opstage.device.stats import ModelStats
-from opstage.device.values.requests import Checked
-from opstage.errors import LoadError, RunError
+from opstage.device.values.requests import Checked, write_targets
+from opstage.errors import LoadError, OverloadedError, RunError, is_shortage
 from opstage.values import Outputs, Signature
 
 R = TypeVar("R")
 
 GRACE = 5.0
 """Seconds that cancelled work may go on for, unless `shutdown_timeout` is shorter."""
+MAX_RERUNS = 3
+"""How often a request is run again after such a kill. Each time the grace is four times as long, so
+that a long request gets to its end."""
 _LEAST_GRACE = 0.5
 _TIME_TO_EXIT = 2.0
 """Seconds that a worker gets to exit once it has closed its socket."""
 
 
+class Packed(NamedTuple):
+    """A request that is ready to cross."""
+
+    request: Checked
+    inputs: dict[str, Value]
+    blocks: Blocks
+
+
 @dataclass(eq=False, slots=True)
 class Call:
-    message: Message[Any]
+    message: Message[Any] | Packed
     reply: Reply[Any]
     done: "Callable[[Call, Any, Exception | None], object]"
     """Told of its answer or its error, unless it is cancelled or the worker dies first."""
+    priority: int = 0
     number: int = 0
-    request: Checked | None = None
-    """A run's inputs as they were when it was called."""
+    reruns: int = 0
     delivered: bool = True
     """False if it is certain that the worker never saw it."""
 
@@ -60,15 +72,17 @@ class Call:
 class Ending(msgspec.Struct, frozen=True):
     reason: str
     signal: int | None
-    overdue: bool
+    overdue: bool = False
     """Whether it was killed only to end cancelled work."""
+    shortage: bool = False
+    """Whether it could not start or load, only because the system was short of something."""
 
 
 class Connection:
     _link: Link
     _tasks: Tasks
 
-    def __init__(self, supervisor: Supervisor, workers: Workers, spec: ModelSpec) -> None:
+    def __init__(self, services: Services, spec: ModelSpec, replay: Replay) -> None:
         self.process = Process()
         self.loaded: Reply[Signature] = Reply()
         self.settled = anyio.Event()
@@ -78,10 +92,10 @@ class Connection:
         self.figures = ModelStats()
         """The latest that the worker has told."""
         self.stopping = self.finished = False
-        self._supervisor, self._workers = supervisor, workers
+        self._supervisor, self._device, self._replay = services.supervisor, services.device, replay
         self._name, self._version = spec.name, spec.version
         self._numbers = itertools.count(1)
-        self._cancelled = self._watching = self._overdue = False
+        self._cancelled = self._watching = self._overdue = self._shortage = False
         self._killed_for: str | None = None
         self._over = False
 
@@ -103,39 +117,47 @@ class Connection:
                 while self._link.read():
                     await anyio.lowlevel.checkpoint()
             return self._ending(status.result())
-        except (OSError, RuntimeError) as error:
-            return Ending(f"could not be started: {error}", None, False)
+        except (OSError, MemoryError, OverloadedError) as error:
+            return Ending(f"could not be started: {error}", None, shortage=is_shortage(error))
         finally:
             self._over = True
             self.process.kill()
 
-    def infer(self, call: Call, wait: bool) -> None:
-        request, blocks, shapes = call.request, Blocks(), None
-        assert request
-        inputs = {name: pack(value, blocks) for name, value in request.inputs.items()}
-        if request.into:
-            shapes = {name: array.shape for name, (array, _) in request.into.items()}
-        call.number = next(self._numbers)
-        self._send(call, protocol.Infer(call.number, inputs, request.outputs, shapes, wait), blocks)
+    def send(self, call: Call) -> None:
+        number, message = next(self._numbers), call.message
+        frame: protocol.Frame
+        if isinstance(message, Packed):
+            (_, outputs, into), blocks = message.request, message.blocks.copy()
+            shapes = {name: array.shape for name, (array, _) in (into or {}).items()}
+            frame = protocol.Infer(
+                number, message.inputs, outputs, shapes or None, call.priority, call.reply.deadline
+            )
+        else:
+            frame, blocks = protocol.Ask(number, message), None
+        call.number, call.delivered, self.calls[number] = number, True, call
+        try:
+            self._link.send(frame, blocks, partial(self._undelivered, call))
+        except Exception as error:
+            self._undelivered(call, error)
 
-    def ask(self, call: Call, of_device: bool = False) -> None:
-        call.number = next(self._numbers)
-        self._send(call, protocol.Ask(call.number, call.message, of_device), None)
+    def observe(self, message: Message[R]) -> Callable[[float], Awaitable[R]]:
+        """Ask something that a sound worker answers at once. What this gives waits so many seconds
+        for the answer, or raises `TimeoutError`."""
 
-    async def observe(self, message: Message[R], patience: float, of_device: bool = False) -> R:
-        """Ask something that a sound worker answers at once, or raise `TimeoutError`."""
-        reply: Reply[R] = Reply()
-        self.ask(call := Call(message, reply, Call.settle), of_device)
-        answered = anyio.Event()
+        async def answer(patience: float) -> R:
+            with anyio.move_on_after(patience):
+                await answered.wait()
+            if not reply.done and not self._over:
+                self._link.read()  # It may be this loop that was held up.
+            if not reply.done:
+                self.calls.pop(call.number, None)
+                raise TimeoutError
+            return reply.result()
+
+        reply, answered = Reply[R](), anyio.Event()
         reply.wake = answered.set
-        with anyio.move_on_after(patience):
-            await answered.wait()
-        if not reply.done and not self._over:
-            self._link.read()  # It may be this loop that was held up.
-        if not reply.done:
-            self.calls.pop(call.number, None)
-            raise TimeoutError
-        return reply.result()
+        self.send(call := Call(message, reply, Call.settle))
+        return answer
 
     def cancel(self, call: Call) -> bool:
         """Returns whether it was still in flight."""
@@ -144,7 +166,7 @@ class Connection:
         del self.calls[call.number]
         if not self._over:
             self._link.send(protocol.Cancel(call.number))
-        if not self._over and isinstance(call.message, Run):
+        if not self._over and type(call.message) is Packed:
             self._cancelled = True
             if not self._watching:
                 self._watching = True
@@ -164,18 +186,15 @@ class Connection:
         self._killed_for = self._killed_for or reason
         self.process.kill()
 
-    def _send(self, call: Call, frame: protocol.Frame, blocks: Blocks | None) -> None:
-        self._link.send(frame, blocks, partial(self._undelivered, call))
-        self.calls[call.number], call.delivered = call, True
-
     def _undelivered(self, call: Call, error: Exception) -> None:
         if isinstance(error, ConnectionError):
             call.delivered = False
         elif self.calls.pop(call.number, None):
             call.done(call, None, self._cannot("send a request to", error))
 
-    def _cannot(self, what: str, error: Exception) -> RunError:
-        return RunError(f"cannot {what} the worker of model {self._name!r}: {error!r}")
+    def _cannot(self, what: str, error: Exception) -> Exception:
+        kind = OverloadedError if is_shortage(error) else RunError
+        return kind(f"cannot {what} the worker of model {self._name!r}: {error!r}")
 
     async def _listen(self) -> None:
         await self._link.serve()
@@ -185,14 +204,14 @@ class Connection:
 
     def _ending(self, status: int) -> Ending:
         if status >= 0:
-            return Ending(f"exited with status {status}", None, False)
+            return Ending(f"exited with status {status}", None, shortage=self._shortage)
         name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
         reason = f"was killed by {name}"
         if fault := self._link.fault:
             reason += f" after it sent a corrupt message ({fault!r:.200})"
         elif self._killed_for and -status == signal.SIGKILL:
             reason += f" for {self._killed_for}"
-        return Ending(reason, -status, self._overdue and -status == signal.SIGKILL)
+        return Ending(reason, -status, self._overdue and -status == signal.SIGKILL, self._shortage)
 
     def _receive(self, frame: protocol.ToHost, segment: Segment) -> None:
         match frame:
@@ -204,9 +223,14 @@ class Connection:
             case protocol.Loaded():
                 self.loaded.resolve(frame.signature)
             case protocol.LoadFailed():
+                self._shortage = frame.shortage
                 self.loaded.reject(rebuild(frame.failure, LoadError))
             case protocol.Finished():
                 self.finished = True
+            case protocol.Happened(event=BatchingStopped() as finding):
+                if finding not in self._replay.findings:
+                    self._replay.findings[finding] = None
+                    self._supervisor.events.emit(finding)
             case protocol.Happened():
                 self._supervisor.events.emit(frame.event)
             case protocol.Logged():
@@ -214,9 +238,7 @@ class Connection:
             case protocol.Figures():
                 self.figures = frame.stats
             case protocol.Traced():
-                if recording := self._workers.recording:
-                    title = f"worker of {self._name}"
-                    recording.add(title, self.process.pid, frame.spans, frame.dropped)
+                self._device.tell(AddTracks(frame.tracks))
             case _:
                 raise ValueError("a frame that only a host sends")
 
@@ -229,7 +251,7 @@ class Connection:
         if isinstance(frame, protocol.Failed):
             return None, rebuild(frame.failure, RunError)
         if isinstance(frame, protocol.Answered):
-            return protocol.answer_decoder(type(call.message)).decode(frame.value), None
+            return protocol.answer_decoder(call.message).decode(frame.value), None
         outputs = Outputs()
         outputs.version = self._version
         try:
@@ -237,23 +259,26 @@ class Connection:
                 outputs[name] = unpack(value, segment)
         except (OSError, MemoryError) as error:
             return None, self._cannot("take the outputs from", error)
-        for name, (target, _) in ((call.request and call.request.into) or {}).items():
-            np.copyto(target, outputs[name], "no")
-            outputs[name] = target
-        return outputs, None
+        assert type(call.message) is Packed
+        return write_targets(outputs, call.message.request.into), None
 
     async def _end_overdue_work(self) -> None:
         """Watch until all cancelled work has ended, and kill the worker if some will not."""
         grace = min(GRACE, max(self._supervisor.shutdown_timeout, _LEAST_GRACE))
         overdue = 0.0
         while self._cancelled or overdue:
-            await anyio.sleep(grace - overdue)
+            await anyio.sleep(grace - overdue % grace)
             self._cancelled = False
             try:
-                overdue = await self.observe(protocol.GetOverdue(), grace)
-            except (TimeoutError, RunError):  # An op holds its GIL, or it has been stopped.
-                overdue = grace
-            if not 0 <= overdue < grace:
+                overdue = await self.observe(GetOverdue())(grace)
+            except (
+                TimeoutError,
+                RunError,
+                OverloadedError,
+            ):  # An op holds its GIL, or it is stopped.
+                overdue += grace
+            limit = grace * 4 ** max((call.reruns for call in self.calls.values()), default=0)
+            if not 0 <= overdue < limit:
                 self._overdue = True
-                return self.kill(f"ignoring a cancellation for {grace:g} s")
+                return self.kill(f"ignoring a cancellation for {limit:g} s")
         self._watching = False

@@ -6,41 +6,29 @@ import sys
 import weakref
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from opstage.actors.device import Device
-from opstage.actors.executor.messages import ModelSpec
+from opstage.actors.device import Services
 from opstage.actors.isolation.wire.logs import levels
+from opstage.actors.isolation.wire.protocol import Orders
 from opstage.actors.isolation.wire.segments import Blocks, close_all
+from opstage.actors.spec import ModelSpec
 from opstage.errors import LoadError
 from opstage.loader.graph.copy import ModelSource, external_files, open_graph
-from opstage.loader.libraries.bundle import Bundle
-from opstage.options import PluggableAllocator
-
-
-class Orders(msgspec.Struct, frozen=True):
-    """What a worker reads as it starts."""
-
-    spec: ModelSpec
-    """Without its Python ops, which are imported by name."""
-    python_ops: list[tuple[str, str]]
-    device: str
-    threads: int
-    plugin: PluggableAllocator | None
-    plugin_bundle: Bundle | None
-    shutdown_timeout: float
-    log_levels: dict[str, int]
 
 
 class Launch:
     """Its files have no names, so they go with the processes that have them open."""
 
-    def __init__(self, spec: ModelSpec, device: Device) -> None:
+    def __init__(self, spec: ModelSpec, services: Services) -> None:
         """Blocks."""
-        if not isinstance(device.name, str):
+        if not isinstance(services.context.settings.name, str):
             raise LoadError("isolate=True needs a device that has a name, such as 'cpu'")
-        names = [_name_of(cls) for cls in spec.python_ops]
+        names = [_name_of(cls) for cls in spec.options.classes]
+        # The host does the admitting and the warming up.
+        options = spec.options.updated(
+            "load", {"ops": (), "warmup": (), "trust": False, "max_queue": 1 << 62}
+        )
         self.path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self.environment = dict(os.environ)
         self.descriptors: list[int] = []
@@ -48,13 +36,10 @@ class Launch:
         self.close = weakref.finalize(self, close_all, self.descriptors)
         try:
             orders = Orders(
-                replace(spec, source=self._copy(spec.source), python_ops=()),
+                replace(spec, source=self._copy(spec.source), options=options),
                 names,
-                device.name,
-                device.threads,
-                device.plugin and replace(device.plugin, path=os.fspath(device.plugin.path)),
-                device.bundle,
-                device.supervisor.shutdown_timeout,
+                services.context.settings,
+                services.supervisor.shutdown_timeout,
                 levels(),
             )
             blocks = Blocks()

@@ -1,47 +1,40 @@
-"""The stand-in for an executor that lives in a worker. It passes asks on, and restarts it."""
+"""An executor whose requests run in a worker. It passes asks on, and restarts the worker."""
 
 import math
 import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import anyio
 from msgspec.structs import replace
 
 from opstage.actors.base.actor import Message, Reply, handles
-from opstage.actors.base.supervisor import Supervisor
 from opstage.actors.base.tasks import Tasks
-from opstage.actors.device import Device
+from opstage.actors.device import AskDevice, Enlist, GetMemoryStats, Services
 from opstage.actors.events import ModelUnloaded, WorkerDied, WorkerStarted
-from opstage.actors.executor.local import Served
-from opstage.actors.executor.messages import (
-    Drain,
-    ExecutorMessage,
-    GetMemoryStats,
-    GetStats,
-    ModelSpec,
-    Run,
-)
+from opstage.actors.executor.executor import Executor, Progress
+from opstage.actors.executor.messages import GetStats, Run
 from opstage.actors.isolation.host.budget import STEADY_AFTER, Budget
-from opstage.actors.isolation.host.connection import Call, Connection, Ending
+from opstage.actors.isolation.host.connection import MAX_RERUNS, Call, Connection, Ending, Packed
 from opstage.actors.isolation.host.launch import Launch
 from opstage.actors.isolation.host.replay import Replay
-from opstage.actors.isolation.workers import AskDevice, StartTrace
-from opstage.actors.loader import Loader
-from opstage.actors.static.messages import ApplyKernels, PrepareKernels
+from opstage.actors.isolation.wire.segments import Blocks
+from opstage.actors.isolation.wire.tagged import pack
+from opstage.actors.spec import ModelSpec
+from opstage.actors.static.messages import ApplyKernels, GetProfile, PrepareKernels, SettleKernels
 from opstage.device.stats import MemoryStats, ModelStats
-from opstage.device.values.requests import Checked, check_request
+from opstage.device.values.requests import check_request
 from opstage.errors import (
     ClosedError,
     DeviceLostError,
-    InvalidInputError,
     LoadError,
     OpstageError,
     OverloadedError,
     WorkerDiedError,
 )
+from opstage.options import PRIORITIES
 from opstage.values import Outputs, Signature
 
 PATIENCE = 2.0
@@ -51,37 +44,33 @@ RESTART_TIMEOUT = 30.0
 _TIME_TO_DIE = 10.0
 
 
-class RemoteExecutor(Served):
+class RemoteExecutor(Executor):
     _launch: Launch
 
-    def __init__(
-        self, supervisor: Supervisor, loader: Loader, device: Device, spec: ModelSpec
-    ) -> None:
-        super().__init__(supervisor, spec)
-        self._device = device
+    def __init__(self, services: Services, spec: ModelSpec) -> None:
+        super().__init__(services, spec)
         self._connection: Connection | None = None
         self._ready: Connection | None = None
         """The connection, while its worker takes requests."""
         self._held: dict[Call, None] = {}
-        """Asks that wait for a restart or for room, oldest first."""
-        self._in_flight = 0
-        rows = spec.batching.max_size if spec.batching else 1
-        self._window = spec.max_queue + device.threads * rows
-        """With this many runs in flight the worker's queue is full, so no more are copied there."""
+        """Asks that wait for a restart, oldest first."""
+        self._in_flight = [0 for _ in PRIORITIES]
+        options, threads = spec.options, services.context.settings.threads
+        rows = options.batching.max_size if options.batching else 1
+        self._running = min(threads, options.max_concurrency or threads) * rows
+        """The most requests in flight that may be running, and so are not taken to be queued."""
         self._counts: Counter[str] = Counter()
         self._past = ModelStats()
-        self._budget = Budget()
-        self._replay = Replay()
+        self._budget, self._replay = Budget(), Replay()
         self._restart_timeout = math.inf
+        self._watched = False
+        self._finishing = anyio.Event()
         self._ended: anyio.Event | None = None
 
     async def set_up(self) -> None:
-        spec = self.spec
-        self._launch = await self.supervisor.offload(partial(Launch, spec, self._device))
-        self.spec = replace(spec, source=replace(spec.source, graph=b""), states={})
-        self._ended = anyio.Event()
-        started: Reply[Signature] = Reply()
-        self.supervisor.spawn(self._supervise, started, self._ended)
+        self._launch = await self.supervisor.offload(partial(Launch, self.spec, self._services))
+        self.spec, self._ended = self.spec.without_graph(), anyio.Event()
+        self.supervisor.spawn(self._supervise, started := Reply[Signature](), self._ended)
         began = time.monotonic()
         self.signature = await self.supervisor.wait(started)
         self._restart_timeout = max(RESTART_TIMEOUT, 10 * (time.monotonic() - began))
@@ -89,134 +78,126 @@ class RemoteExecutor(Served):
     async def tear_down(self) -> None:
         if self._ended is None:
             return
-        for call in list(self._held)[0 if self._ready else self._window :]:
-            call.reply.abandon(ClosedError(self.refusal))
+        in_time = await self._finish_admitted(deadline := self.supervisor.deadline())
+        self._finishing.set()
         self._advance()
-        with anyio.CancelScope(deadline=self.supervisor.deadline()):
+        with anyio.CancelScope(deadline=deadline if in_time else -math.inf):
             return await self._ended.wait()
-        self.fail_pending(f"{self.refusal}, and shutdown_timeout passed before this request ended")
+        self.fail_pending(self.refusal or "")
         if self._connection:
             self._connection.kill("passing shutdown_timeout")
         with anyio.move_on_after(_TIME_TO_DIE):
             await self._ended.wait()
 
-    def _forward(self, message: Message[Any], reply: Reply[Any]) -> None:
-        self._held[call := Call(message, reply, self._done)] = None
+    def check(self, run: Run) -> Packed:
+        """Names no GPU, so a tensor that is on one is refused: it cannot cross."""
+        strict, blocks = self.spec.options.batching is not None, Blocks()
+        request = check_request(
+            self.signature, run.inputs, run.outputs, run.into, strict_dimensions=strict
+        )
+        return Packed(request, {k: pack(v, blocks) for k, v in request.inputs.items()}, blocks)
+
+    def start(self, request: Packed, reply: Reply[Outputs], priority: int) -> None:
+        self._in_flight[priority] += 1
+        self._forward(request, reply, priority)
+
+    def waiting(self, priority: int) -> int:
+        return max(self._in_flight[priority] - (self._running if self._ready else 0), 0)
+
+    def is_idle(self) -> bool:
+        return not any(self._in_flight)
+
+    def watch(self) -> None:
+        self._watched = True
+
+    @handles(GetProfile)
+    @handles(PrepareKernels)
+    @handles(ApplyKernels)
+    @handles(SettleKernels)
+    def _forward(
+        self, message: Message[Any] | Packed, reply: Reply[Any], priority: int = 0
+    ) -> None:
+        self._held[call := Call(message, reply, self._done, priority)] = None
         reply.on_abandon = partial(self._withdraw, call)
         self._advance()
-
-    for _kind in set(get_args(ExecutorMessage)) - {Run, GetStats, GetMemoryStats}:
-        handles(_kind)(_forward)
-    del _kind
-
-    @handles(Run)
-    def _run(self, message: Run, reply: Reply[Outputs]) -> None:
-        checked = self._check(message)
-        call = Call(message, reply, self._done, request=checked)
-        if self._ready and not self._held and self._in_flight < self._window:
-            self._ready.infer(call, message.wait)
-            self._in_flight += 1
-        elif message.wait or (not self._ready and len(self._held) < self.spec.max_queue):
-            self._held[call] = None
-        else:
-            self._counts["rejected"] += 1
-            raise OverloadedError(
-                f"{self.label} has {self.spec.max_queue} requests queued, which is its max_queue; "
-                "try again later"
-            )
-        reply.on_abandon = partial(self._withdraw, call)
 
     @handles(GetStats)
     def _stats(self, message: GetStats, reply: Reply[ModelStats]) -> None:
-        async def answer() -> None:
+        async def total() -> ModelStats:
             if (connection := self._ready) and (figures := await self._observe(message)):
                 connection.figures = figures
-            total = self._past + (self._ready.figures if self._ready else ModelStats())
-            held = sum(type(call.message) is Run for call in self._held)
+            stats = self._past + (self._ready.figures if self._ready else ModelStats())
             counts = {k: self._counts[k] for k in ("completed", "failed", "cancelled", "rejected")}
-            reply.resolve(replace(total, queue_depth=total.queue_depth + held, **counts))
+            counts["cancelled"] -= stats.dropped
+            held = sum(type(call.message) is Packed for call in self._held)
+            stats = replace(stats, queue_depth=stats.queue_depth + held, **counts)
+            return stats + self._admission.stats()
 
-        self.supervisor.spawn(answer)
+        self.supervisor.answer_later(reply, total)
 
     @handles(GetMemoryStats)
     def _memory_stats(self, message: GetMemoryStats, reply: Reply[MemoryStats]) -> None:
-        async def answer() -> None:
-            reply.resolve(await self._observe(message) or MemoryStats())
+        async def figures() -> MemoryStats:
+            return await self._observe(message) or MemoryStats()
 
-        self.supervisor.spawn(answer)
+        self.supervisor.answer_later(reply, figures)
 
     @handles(AskDevice)
     def _ask_device(self, message: AskDevice, reply: Reply[Any]) -> None:
-        async def answer() -> None:
-            reply.resolve(await self._observe(message.message, of_device=True))
+        if self._ready:  # At once, so that it comes before any later request.
+            self.supervisor.answer_later(reply, self._observed, self._ready.observe(message))
+        else:
+            reply.resolve(None)
 
-        self.supervisor.spawn(answer)
+    async def _observe(self, message: Message[Any]) -> Any:
+        return self._ready and await self._observed(self._ready.observe(message))
 
-    async def _observe(self, message: Message[Any], of_device: bool = False) -> Any:
+    async def _observed(self, answer: Any) -> Any:
         """The worker's answer, or None if it is restarting or stuck."""
         with suppress(TimeoutError, OpstageError):
-            return self._ready and await self._ready.observe(message, PATIENCE, of_device)
-
-    def _check(self, run: Run) -> Checked:
-        """Names no GPU, so a tensor that is on one is refused: it cannot cross."""
-        strict = self.spec.batching is not None
-        try:
-            return check_request(
-                self.signature, run.inputs, run.outputs, run.into, strict_dimensions=strict
-            )
-        except InvalidInputError:
-            self._counts["rejected"] += 1
-            raise
+            return await answer(PATIENCE)
 
     def _advance(self) -> None:
         while self._ready and self._held:
-            call = next(iter(self._held))
-            if isinstance(call.message, Run) and self._in_flight >= self._window:
-                return
-            del self._held[call]
-            try:
-                if isinstance(call.message, Run):
-                    self._ready.infer(call, True)
-                    self._in_flight += 1
-                else:
-                    self._ready.ask(call)
-            except Exception as error:  # The caller has changed an array.
-                call.reply.reject(error)
-        if self.refusal and self._connection and not self._held:
-            self._connection.stop(self.refusal)
+            del self._held[call := next(iter(self._held))]
+            self._ready.send(call)
+        if self._finishing.is_set() and self._connection and not self._held:
+            self._connection.stop(self.refusal or "")
 
     def _done(self, call: Call, value: object, error: Exception | None) -> None:
-        if type(call.message) is Run:
-            self._in_flight -= 1
-            self._counts[_outcome(error)] += 1
-            if error is None:
-                self._budget.refill()
-            elif isinstance(error, DeviceLostError) and self._ready:
-                self._ready.kill("losing its GPU")
-                self._ready = None
-        elif error is None:
+        if error is None:
             self._replay.note(call.message)
+            if type(call.message) is Packed:
+                self._budget.refill()
+        elif isinstance(error, DeviceLostError) and self._ready:
+            self._ready.kill("losing its GPU")
+            self._ready = None
         call.settle(value, error)
-        if self._held:
-            self._advance()
+        self._count(
+            call, "cancelled" if type(error) is ClosedError else "failed" if error else "completed"
+        )
 
     def _withdraw(self, call: Call) -> None:
-        is_run = type(call.message) is Run
-        if call in self._held:
-            del self._held[call]
-        elif self._connection and self._connection.cancel(call):
-            self._in_flight -= is_run
-        else:
-            return
-        self._counts["cancelled"] += is_run
-        self._advance()
+        if call in self._held or (self._connection and self._connection.cancel(call)):
+            self._held.pop(call, None)
+            self._count(call, "cancelled")
+            self._advance()
+
+    def _count(self, call: Call, outcome: str) -> None:
+        if type(call.message) is Packed:
+            self._in_flight[call.priority] -= 1
+            self._counts[outcome] += 1
+            self._progressed()
+
+    def _progressed(self) -> None:
+        if self._watched:
+            self._watched = False
+            self.tell(Progress())
 
     async def _supervise(self, started: Reply[Signature], ended: anyio.Event) -> None:
-        self._device.workers.members.add(self)
         try:
             while self._held or not self.refusal:
-                connection = Connection(self.supervisor, self._device.workers, self.spec)
-                self._connection = connection
+                self._connection = connection = Connection(self._services, self.spec, self._replay)
                 async with Tasks(self.supervisor) as tasks:
                     tasks.start(self._bring_up, connection, started)
                     ending = await connection.live(self._launch)
@@ -224,12 +205,15 @@ class RemoteExecutor(Served):
                     died = LoadError(f"the worker of {self.label} {ending.reason} as it loaded")
                     return started.reject(connection.loaded.error or died)
                 self._bury(connection, ending)
+                with anyio.move_on_after(self._budget.pause):
+                    await self._finishing.wait()
         finally:
             self._ready = self._connection = None
-            self._device.workers.members.remove(self)
+            self._services.device.tell(Enlist(self, False))
             started.reject(ClosedError(self.refusal))
             self.supervisor.begin_stop(self)
-            await self.supervisor.offload(self._launch.close)
+            self.fail_pending(self.refusal or "")
+            await self.supervisor.wait(self.supervisor.in_thread(self._launch.close, patient=True))
             self.supervisor.events.emit(ModelUnloaded(self.spec.name, self.spec.version))
             ended.set()
 
@@ -240,63 +224,56 @@ class RemoteExecutor(Served):
                 if connection.loaded.error:
                     return connection.process.kill()
                 for message in self._replay.messages():
-                    await connection.observe(message, math.inf)
+                    await connection.observe(message)(math.inf)
         except (TimeoutError, OpstageError) as error:
             slow = f"it took over {self._restart_timeout:g} s"
             connection.loaded.error = LoadError(str(error) or slow)
             return connection.process.kill()
         if connection.stopping:
             return
-        if (recording := self._device.workers.recording) and not recording.ending:
-            connection.ask(Call(StartTrace(), Reply(), Call.settle))
         self._ready, connection.ready_at = connection, time.monotonic()
+        self._services.device.tell(Enlist(self))
         pid = connection.process.pid
         self.supervisor.events.emit(WorkerStarted(self.spec.name, self.spec.version, pid))
         started.resolve(connection.loaded.value)
         self._advance()
+        self._progressed()
 
     def _bury(self, connection: Connection, ending: Ending) -> None:
         """Answer or take back what a dead worker had, and give up on it if it keeps dying."""
         self._ready = self._connection = None
         self._past += replace(connection.figures, queue_depth=0, running=0)
-        failure = connection.loaded.error
+        failure, pid = connection.loaded.error, connection.process.pid
         reason = f"could not load it again: {failure}" if failure else ending.reason
         reason = f"the worker of {self.label} {reason}"
         cut_short = ending.signal or not connection.finished
-        if not connection.stopping or (cut_short and connection.ready_at):
-            name, version, pid = self.spec.name, self.spec.version, connection.process.pid
+        if pid and (not connection.stopping or (cut_short and connection.ready_at)):
+            name, version = self.spec.name, self.spec.version
             self.supervisor.events.emit(WorkerDied(name, version, pid, ending.signal, reason))
         again: dict[Call, None] = {}
         for call in list(connection.calls.values()):
-            innocent = (
-                ending.overdue
-                or not call.delivered
-                or isinstance(call.message, Drain | PrepareKernels)
-            )
-            if innocent and call.done == self._done:
+            call.reruns += ending.overdue and call.delivered
+            innocent = not call.delivered or isinstance(call.message, PrepareKernels)
+            if call.done == self._done and (
+                innocent or (ending.overdue and call.reruns <= MAX_RERUNS)
+            ):
                 again[call] = None
                 continue
             if isinstance(call.message, ApplyKernels):
                 self._replay.note(call.message)
             call.done(call, None, WorkerDiedError(reason, ending.signal))
-        self._held = {call: None for call in again | self._held if not call.reply.done}
-        self._in_flight = 0
+        self._held = again | self._held
         if connection.ready_at and time.monotonic() - connection.ready_at > STEADY_AFTER:
             self._budget.refill()
-        if ending.overdue or self._budget.spend(ending.signal, failure is not None):
-            return
-        self.supervisor.actor_failed(
-            self,
-            f"{self.label} has stopped, since its worker died {self._budget.deaths} times with no "
-            f"answer in between; swap in a version that works. The last time, {reason}",
-            False,
-        )
-        self.fail_pending(self.refusal or reason)
-
-
-def _outcome(error: Exception | None) -> str:
-    if error is None:
-        return "completed"
-    if isinstance(error, ClosedError):
-        return "cancelled"
-    return "rejected" if isinstance(error, OverloadedError) else "failed"
+        if ending.shortage:
+            for call in list(self._held) if self._budget.wait_out() else ():
+                del self._held[call]
+                call.done(call, None, OverloadedError(f"{reason}; try again later"))
+        elif not (ending.overdue or self._budget.spend(ending.signal, failure is not None)):
+            self.supervisor.actor_failed(
+                self,
+                f"{self.label} has stopped, since its worker died {self._budget.deaths} times with "
+                f"no answer in between; swap in a version that works. The last time, {reason}",
+                False,
+            )
+            self.fail_pending(self.refusal or reason)

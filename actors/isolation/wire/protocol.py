@@ -9,19 +9,16 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from opstage.actors.base.actor import Message
-from opstage.actors.device import EmptyCache, ResetPeakMemory
+from opstage.actors.device import AskDevice, DeviceSettings
 from opstage.actors.events import Event
 from opstage.actors.executor.messages import ExecutorMessage
 from opstage.actors.isolation.wire.failures import Failure
 from opstage.actors.isolation.wire.logs import Record
 from opstage.actors.isolation.wire.tagged import Value
-from opstage.actors.isolation.workers import Span, StartTrace, StopTrace
+from opstage.actors.spec import ModelSpec
 from opstage.device.stats import ModelStats
+from opstage.device.traces import Track
 from opstage.values import Signature
-
-
-class GetOverdue(Message[float], frozen=True):
-    """How many seconds cancelled work has gone on for."""
 
 
 def _kinds(base: type[Event]) -> Iterator[type[Event]]:
@@ -36,9 +33,18 @@ if TYPE_CHECKING:
     AnyMessage = Message[Any]
 else:
     AnyEvent = functools.reduce(operator.or_, _kinds(Event))
-    AnyMessage = (
-        ExecutorMessage | ResetPeakMemory | EmptyCache | StartTrace | StopTrace | GetOverdue
-    )
+    AnyMessage = ExecutorMessage | AskDevice
+
+
+class Orders(msgspec.Struct, frozen=True):
+    """What a worker reads as it starts."""
+
+    spec: ModelSpec
+    """Without its Python ops, which are imported by name."""
+    python_ops: list[tuple[str, str]]
+    device: DeviceSettings
+    shutdown_timeout: float
+    log_levels: dict[str, int]
 
 
 class Frame(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -59,7 +65,9 @@ class Infer(Frame, frozen=True):
     outputs: tuple[str, ...] | None
     into: dict[str, tuple[int, ...]] | None
     """The shape of each of the caller's arrays."""
-    wait: bool
+    priority: int
+    deadline: float
+    """By `time.monotonic`, which the two processes share."""
 
 
 class Ask(Frame, frozen=True):
@@ -67,7 +75,6 @@ class Ask(Frame, frozen=True):
 
     number: int
     message: AnyMessage
-    of_device: bool
 
 
 class Cancel(Frame, frozen=True):
@@ -87,6 +94,7 @@ class Loaded(Frame, frozen=True):
 
 class LoadFailed(Frame, frozen=True):
     failure: Failure
+    shortage: bool
 
 
 class Finished(Frame, frozen=True):
@@ -123,8 +131,7 @@ class Figures(Frame, frozen=True):
 
 
 class Traced(Frame, frozen=True):
-    spans: list[Span]
-    dropped: int
+    tracks: list[Track]
 
 
 ToHost = (
@@ -141,8 +148,8 @@ ToHost = (
 )
 
 
-@functools.cache
-def answer_decoder(kind: type) -> msgspec.msgpack.Decoder[Any]:
+def answer_decoder(message: object) -> msgspec.msgpack.Decoder[Any]:
     """For the `R` of a `Message[R]`."""
+    kind = type(message.message if isinstance(message, AskDevice) else message)
     (answer,) = typing.get_args(kind.__orig_bases__[0])  # type: ignore[attr-defined]
     return msgspec.msgpack.Decoder(answer)

@@ -43,6 +43,12 @@ class Blocks:
         self.size = offset + len(block)
         return offset
 
+    def copy(self) -> "Blocks":
+        """To add to, without changing these."""
+        other = Blocks()
+        other.size, other._blocks = self.size, [*self._blocks]
+        return other
+
     def write(self) -> int:
         """Returns a descriptor, sealed so that nobody can change it under its reader."""
         descriptor = memory_file("opstage-segment")

@@ -15,22 +15,21 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from opstage.actors.base.actor import Reply
-from opstage.actors.base.supervisor import Supervisor, open_supervisor
-from opstage.actors.device import Device
+from opstage.actors.base.actor import Actor, Message, Reply
+from opstage.actors.base.supervisor import Supervisor
+from opstage.actors.device import AskDevice, Services, StopTrace, start_services
 from opstage.actors.events import Event, EventBus, LibraryEvent, ModelQuarantined, ModelUnloaded
-from opstage.actors.executor.local import Executor
+from opstage.actors.executor.local import LocalExecutor
 from opstage.actors.executor.messages import GetStats, Run
-from opstage.actors.isolation.host.launch import Orders
 from opstage.actors.isolation.wire import protocol
 from opstage.actors.isolation.wire.failures import describe
 from opstage.actors.isolation.wire.link import Link
 from opstage.actors.isolation.wire.logs import Record, forward
+from opstage.actors.isolation.wire.protocol import Orders
 from opstage.actors.isolation.wire.segments import Blocks, Segment
 from opstage.actors.isolation.wire.tagged import pack, unpack
-from opstage.actors.isolation.workers import MAX_SPANS, StartTrace, StopTrace
-from opstage.actors.loader import Loader
-from opstage.errors import ClosedError, LoadError, RunError
+from opstage.device.traces import Track
+from opstage.errors import ClosedError, LoadError, OverloadedError, RunError, is_shortage
 
 FIGURES_EVERY = 0.25
 
@@ -47,12 +46,12 @@ def work(end: int, orders: int, scratch: str) -> None:
 async def _work(end: socket.socket, path: Path, scratch: str) -> None:
     orders: Orders = pickle.loads(path.read_bytes())
     with end:
-        async with open_supervisor(orders.shutdown_timeout) as supervisor:
+        async with Supervisor(orders.shutdown_timeout) as supervisor:
             worker = Worker(supervisor, end)
             try:
                 await worker.load(orders, scratch)
             except Exception as error:
-                worker.link.send(protocol.LoadFailed(describe(error)))
+                worker.link.send(protocol.LoadFailed(describe(error), is_shortage(error)))
             else:
                 del orders
                 await worker.serve()
@@ -60,16 +59,15 @@ async def _work(end: socket.socket, path: Path, scratch: str) -> None:
 
 
 class Worker:
-    _loader: Loader
-    _device: Device
-    _executor: Executor
+    _services: Services
+    _executor: LocalExecutor
 
     def __init__(self, supervisor: Supervisor, end: socket.socket) -> None:
         self.link = Link(supervisor, end, protocol.ToWorker, self._receive, self._poll)
         self._supervisor = supervisor
         self._asked: dict[int, Reply[Any]] = {}
         self._polled: list[Reply[Any]] = []
-        self._reporting = self._tracing = False
+        self._reporting = False
         supervisor.events = _Events(self.link)
         supervisor.spawn(self._listen)
 
@@ -78,14 +76,10 @@ class Worker:
         forward(orders.log_levels, f"worker of {orders.spec.name}", self._log)
         classes = tuple(_import_op(*name) for name in orders.python_ops)
         source = replace(orders.spec.source, scratch=scratch)
-        spec = replace(orders.spec, source=source, python_ops=classes)
-        self._loader = loader = Loader(supervisor)
-        await supervisor.start(loader)
-        self._device = Device(
-            supervisor, loader, orders.device, orders.threads, orders.plugin, orders.plugin_bundle
-        )
-        await supervisor.start(self._device)
-        self._executor = Executor(supervisor, loader, self._device, spec)
+        options = orders.spec.options.updated("load", {"ops": classes})
+        spec = replace(orders.spec, source=source, options=options)
+        self._services = await start_services(supervisor, orders.device)
+        self._executor = LocalExecutor(self._services, spec)
         os.mkdir(scratch, 0o700)
         try:
             await supervisor.start(self._executor)
@@ -96,9 +90,9 @@ class Worker:
     async def serve(self) -> None:
         self.link.send(protocol.Loaded(self._executor.signature))
         await self._executor.stopped.wait()
-        self._stop_trace()
-        await self._supervisor.stop(self._device)
-        await self._supervisor.stop(self._loader)
+        self.link.send(protocol.Traced(self._titled(await self._services.device.ask(StopTrace()))))
+        await self._supervisor.stop(self._services.device)
+        await self._supervisor.stop(self._services.loader)
         self.link.send(protocol.Finished())
 
     async def _listen(self) -> None:
@@ -133,8 +127,10 @@ class Worker:
                 into = {info.name: np.empty(shapes[info.name], info.dtype) for info in wanted}
         except (OSError, MemoryError) as error:
             return self._cannot("take its inputs", frame.number, error)
-        run = Run(inputs, frame.outputs, into, frame.wait)
-        reply = self._executor.send(run, partial(self._inferred, frame.number), True)
+        run = Run(inputs, frame.outputs, into, True, frame.priority)
+        reply = self._executor.send(
+            run, partial(self._inferred, frame.number), True, frame.deadline
+        )
         if not reply.done:
             self._asked[frame.number] = reply
             if reply.poll is not None:
@@ -164,38 +160,31 @@ class Worker:
             self._supervisor.spawn(self._report)
 
     def _ask(self, frame: protocol.Ask) -> None:
-        match frame.message:
-            case protocol.GetOverdue():
-                self._answer(frame.number, self._executor.overdue())
-            case StartTrace():
-                self._device.core.start_trace(MAX_SPANS)
-                self._tracing = True
-                self._answer(frame.number, None)
-            case StopTrace():
-                self._stop_trace()
-                self._answer(frame.number, None)
-            case message:
-                actor = self._device if frame.of_device else self._executor
-                reply = actor.send(message, partial(self._answered, frame.number))
-                if not reply.done:
-                    self._asked[frame.number] = reply
+        actor: Actor = self._executor
+        message: Message[Any] = frame.message
+        if isinstance(message, AskDevice):
+            actor, message = self._services.device, message.message
+        reply: Reply[Any] = actor.send(message, partial(self._answered, frame.number, message))
+        if not reply.done:
+            self._asked[frame.number] = reply
 
-    def _answered(self, number: int, reply: Reply[Any]) -> None:
+    def _answered(self, number: int, message: object, reply: Reply[Any]) -> None:
         self._asked.pop(number, None)
-        if reply.error is None:
-            return self._answer(number, reply.result())
-        self.link.send(protocol.Failed(number, describe(reply.error)))
-
-    def _answer(self, number: int, value: object) -> None:
+        if reply.error is not None:
+            return self.link.send(protocol.Failed(number, describe(reply.error)))
         undelivered = partial(self._cannot, "send its answer", number)
         try:
+            value = (
+                self._titled(reply.result()) if isinstance(message, StopTrace) else reply.result()
+            )
             encoded = msgspec.Raw(msgspec.msgpack.encode(value))
             self.link.send(protocol.Answered(number, encoded), None, undelivered)
         except Exception as error:
             undelivered(error)
 
     def _cannot(self, what: str, number: int, error: Exception) -> None:
-        failure = RunError(f"the worker of {self._executor.label} cannot {what}: {error!r:.500}")
+        kind = OverloadedError if is_shortage(error) else RunError
+        failure = kind(f"the worker of {self._executor.label} cannot {what}: {error!r:.500}")
         self.link.send(protocol.Failed(number, describe(failure)))
 
     async def _report(self) -> None:
@@ -204,10 +193,8 @@ class Worker:
         with suppress(ClosedError):
             self.link.send(protocol.Figures(await self._executor.ask(GetStats())))
 
-    def _stop_trace(self) -> None:
-        if self._tracing:
-            self._tracing = False
-            self.link.send(protocol.Traced(*self._device.core.stop_trace()))
+    def _titled(self, tracks: list[Track]) -> list[Track]:
+        return [replace(track, title=f"worker of {self._executor.spec.name}") for track in tracks]
 
 
 class _Events(EventBus):

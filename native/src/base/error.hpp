@@ -8,7 +8,7 @@ namespace opstage {
 
 // Why something failed. The kind picks the Python class that a failed request raises.
 struct Error : std::runtime_error {
-  enum class Kind { run, memory, input, cancelled, lost };
+  enum class Kind { run, memory, input, cancelled, lost, shortage };
 
   explicit Error(const std::string& message, Kind kind = Kind::run,
                  std::shared_ptr<void> cause = {})

@@ -7,7 +7,6 @@
 #include <mutex>
 
 #include "base/error.hpp"
-#include "ops/host.hpp"
 
 namespace opstage {
 
@@ -22,13 +21,13 @@ Library::~Library() { dlclose(handle_); }
 
 void* Library::symbol(const char* name) const { return dlsym(handle_, name); }
 
-std::vector<opstage_op> Library::ops() const {
+std::vector<opstage_op> Library::ops(const opstage_host& host) const {
   auto query = reinterpret_cast<void (*)(const opstage_host*, opstage_library*)>(query_);
   if (!query) return {};
   opstage_library library{sizeof library};
   {
     std::lock_guard lock(querying_);
-    query(&host(), &library);
+    query(&host, &library);
   }
   if (library.abi_version > OPSTAGE_ABI_VERSION) {
     throw Error("it was built for op ABI version " + std::to_string(library.abi_version) +

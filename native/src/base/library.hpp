@@ -20,7 +20,7 @@ class Library {
   // Null unless the library or one of its dependencies defines it.
   void* symbol(const char* name) const;
   // Copies in this host's layout, with the members that an older library lacks left null.
-  std::vector<opstage_op> ops() const;
+  std::vector<opstage_op> ops(const opstage_host& host) const;
 
   void* register_with_ort = nullptr;  // Its RegisterCustomOps, if it has one.
 

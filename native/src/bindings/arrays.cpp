@@ -13,6 +13,10 @@ namespace {
 
 std::vector<PyArray_Descr*> dtypes;  // By ONNX's type number.
 
+void take_turns(size_t done) {
+  if (done % kObjectsATurn == kObjectsATurn - 1) without_gil([] {});
+}
+
 PyArrayObject* as_array(nb::handle object) {
   return reinterpret_cast<PyArrayObject*>(object.ptr());
 }
@@ -71,6 +75,7 @@ nb::object copied(int type, std::span<const int64_t> shape, const void* data,
       PyObject* text = PyUnicode_DecodeUTF8(strings[i].data(), strings[i].size(), nullptr);
       if (!text) throw nb::python_error();
       Py_XSETREF(static_cast<PyObject**>(to)[i], text);
+      take_turns(i);
     }
   } else if (bits < 8) {
     for (size_t i = 0; i < count; ++i) {
@@ -128,8 +133,10 @@ Value to_value(nb::handle object, std::vector<nb::object>& keep) {
   Value value = borrowed(array, type);
   const size_t count = PyArray_SIZE(array);
   if (type == OPSTAGE_STRING) {
-    for (PyObject* item : std::span(static_cast<PyObject**>(value.data), count)) {
-      value.strings.push_back(text_of(item));
+    value.strings.reserve(count);
+    for (size_t i = 0; i < count; ++i) {
+      value.strings.push_back(text_of(static_cast<PyObject**>(value.data)[i]));
+      take_turns(i);
     }
   } else if (const size_t bits = element_bits(type); bits < 8) {
     value.data = PyBytes_AS_STRING(keep.emplace_back(packed(value, count, bits)).ptr());
@@ -139,23 +146,37 @@ Value to_value(nb::handle object, std::vector<nb::object>& keep) {
   return value;
 }
 
+size_t conversion_cost(const Value& value) {
+  if (value.kind == Value::Kind::tensor) {
+    const bool packed = value.type != OPSTAGE_STRING && element_bits(value.type) < 8;
+    return 1 + value.strings.size() + (packed ? element_count(value.shape) / 64 : 0);
+  }
+  size_t cost = value.kind == Value::Kind::map ? element_count(value.items[0].shape) : 0;
+  for (const Value& item : value.items) cost += conversion_cost(item);
+  return cost;
+}
+
 nb::object to_python(Value&& value) {
   if (value.kind == Value::Kind::none) return nb::none();
   if (value.kind != Value::Kind::tensor) {
     nb::list items;
-    for (Value& item : value.items) items.append(to_python(std::move(item)));
+    for (Value& item : value.items) {
+      items.append(to_python(std::move(item)));
+      take_turns(64 * items.size() - 1);
+    }
     if (value.kind == Value::Kind::sequence) return items;
     const nb::object keys = items[0].attr("tolist")(), values = items[1].attr("tolist")();
     nb::dict map;
     for (size_t i = 0; i < nb::len(keys); ++i) map[nb::object(keys[i])] = values[i];
     return map;
   }
-  if (!value.block || element_bits(value.type) < 8) {
+  if (!(value.block || value.heap) || element_bits(value.type) < 8) {
     return copied(value.type, value.shape, value.data, value.strings);
   }
-  using Reference = std::shared_ptr<Block>;
+  using Reference = std::shared_ptr<void>;
+  Reference memory = value.block ? Reference(std::move(value.block)) : std::move(value.heap);
   nb::object array = new_array(value.type, value.shape, value.data);
-  nb::capsule owner(std::make_unique<Reference>(std::move(value.block)).release(),
+  nb::capsule owner(std::make_unique<Reference>(std::move(memory)).release(),
                     [](void* reference) noexcept {
                       std::default_delete<Reference>()(static_cast<Reference*>(reference));
                     });

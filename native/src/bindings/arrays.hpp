@@ -6,6 +6,9 @@
 
 namespace opstage {
 
+// A conversion lets other threads have the GIL after this many Python objects, or work like that.
+inline constexpr size_t kObjectsATurn = 16384;
+
 void import_arrays();
 
 // Borrows the array's numbers if it is a plain, contiguous, aligned one of this type and shape.
@@ -14,7 +17,9 @@ bool try_borrow(PyObject* array, int type, const std::optional<Shape>& shape, Va
 // borrows from is added to `keep`.
 Value to_value(nb::handle object, std::vector<nb::object>& keep);
 
-// Takes the value's block, if it has one, and otherwise copies.
+// What `to_python` will cost, in objects. This one needs no GIL.
+size_t conversion_cost(const Value& value);
+// Takes the value's memory, if it owns that, and otherwise copies.
 nb::object to_python(Value&& value);
 nb::object read_only_copy(const TensorView& tensor);
 

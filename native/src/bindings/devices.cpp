@@ -1,6 +1,6 @@
-// Back ends, streams, allocators and the device.
+// Back ends, streams, allocators and the scheduler.
 #include "bindings/python.hpp"
-#include "schedule/device.hpp"
+#include "schedule/scheduler.hpp"
 
 namespace opstage {
 namespace {
@@ -84,17 +84,17 @@ Handle<Allocator> make_allocator(nb::handle backend, Handle<Library>* library,
   return {Allocator::open(backend_of(backend), std::move(plugin))};
 }
 
-nb::list notices(Device& device) {
+nb::list notices(Scheduler& scheduler) {
   nb::list list;
-  for (const Notice& n : device.reports.take_notices()) {
+  for (const Notice& n : scheduler.device->reports.take_notices()) {
     list.append(nb::make_tuple(n.kind, n.of.model, n.of.version, n.stream, lenient_key(n.key),
                                lenient_text(n.failure)));
   }
   return list;
 }
 
-nb::tuple stop_trace(Device& device) {
-  auto [spans, dropped] = device.reports.stop_trace();
+nb::tuple stop_trace(Scheduler& scheduler) {
+  auto [spans, dropped] = scheduler.device->reports.stop_trace();
   nb::list list;
   for (const Traced& s : spans) {
     // Let the loop run meanwhile: a trace can be long.
@@ -157,24 +157,24 @@ void bind_devices(nb::module_& module) {
       .def("empty_cache", unlocked(&Allocator::empty_cache))
       .def("close", &Handle<Allocator>::close);
 
-  nb::class_<Device>(module, "Device")
+  nb::class_<Scheduler>(module, "Scheduler")
       .def(nb::new_([](nb::handle backend, size_t threads, bool spin, int eventfd) {
-             return process::make<Device>(backend_of(backend), threads, spin, eventfd);
+             auto device = process::make<Device>(backend_of(backend), spin, eventfd);
+             return process::make<Scheduler>(std::move(device), threads);
            }),
            "backend"_a, "threads"_a, "spin"_a, "eventfd"_a)
-      .def_prop_rw("loud", &Device::loud, &Device::set_loud)
-      .def_prop_ro("slots", &Device::slots)
       .def("drain", drain)
       .def("notices", notices)
-      .def("pause", &Device::pause)
+      .def("pause", &Scheduler::pause)
       .def("wait_idle",
-           [](Device& device, double timeout) {
-             return without_gil([&] { return device.wait_idle(timeout); });
+           [](Scheduler& self, double timeout) {
+             return without_gil([&] { return self.wait_idle(timeout); });
            })
-      .def("resume", &Device::resume)
-      .def("start_trace", [](Device& device, size_t limit) { device.reports.start_trace(limit); })
+      .def("resume", &Scheduler::resume)
+      .def("start_trace",
+           [](Scheduler& self, size_t limit) { self.device->reports.start_trace(limit); })
       .def("stop_trace", stop_trace)
-      .def("close", [](Device& device) { without_gil([&] { device.close(); }); });
+      .def("close", [](Scheduler& self) { without_gil([&] { self.close(); }); });
 
   nb::list bounds;
   for (size_t i = 0; i < Histogram::kBounds; ++i) bounds.append(Histogram::bound_ns(i) / 1e9);

@@ -1,6 +1,7 @@
 // Libraries, their ops, and nodes.
 #include "bindings/arrays.hpp"
 #include "bindings/python_node.hpp"
+#include "ops/host.hpp"
 #include "ops/native_node.hpp"
 
 namespace opstage {
@@ -87,7 +88,7 @@ void bind_libraries(nb::module_& module) {
            [](Open& self) {
              auto library = self.get();
              std::vector<Op> ops;
-             for (auto& op : without_gil([&] { return library->ops(); })) {
+             for (auto& op : without_gil([&] { return library->ops(host()); })) {
                ops.push_back({library, op, op.domain, op.name, op.signature});
              }
              return ops;

@@ -98,6 +98,6 @@ void bind_ops(nb::module_& module);
 void bind_python_ops(nb::module_& module);
 void bind_sessions(nb::module_& module);
 void bind_executors(nb::module_& module);
-void drain(class Device& device);
+void drain(class Scheduler& scheduler);
 
 }  // namespace opstage

@@ -22,11 +22,12 @@ struct Value {
   Kind kind = Kind::none;
   int type = 0;
   Shape shape;
-  void* data = nullptr;  // Borrowed, unless `block` holds it.
+  void* data = nullptr;  // Borrowed, unless `block` or `heap` holds it.
   std::shared_ptr<Block> block;
   std::vector<std::string> strings;
   std::vector<Value> items;  // A sequence's, or a map's keys and values.
   std::optional<int> gpu;    // The ordinal of the one that `data` is on.
+  std::shared_ptr<char[]> heap;
 };
 
 // By ONNX's type number. Types below a byte are packed.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ort/value.hpp"
 #include "schedule/executor.hpp"
 
 // Null unless ThreadSanitizer is in the process. It cannot see ONNX Runtime's pool hand work over.
@@ -12,23 +11,20 @@ extern "C" [[gnu::weak]] void __tsan_release(void*);
 
 namespace opstage {
 namespace {
-using ort::api;
 constexpr size_t kRangesPerThread = 4;
 thread_local bool inside_parallel_for = false;
 }  // namespace
 
 Call::Call(Node& node, const std::vector<int>& output_types, bool on_gpu, Job& job,
-           ort::OrtKernelContext* context)
+           Invocation& engine)
     : node_(node),
       job_(job),
-      context_(context),
+      engine_(engine),
       inputs_(node.spec.inputs.size()),
       outputs_(node.spec.outputs.size()) {
   if (on_gpu) branches_.emplace(*job.executor->device->gpu, main_stream().handle);
   for (size_t slot = 0, index = 0; slot < inputs_.size(); ++slot) {
-    if (!node.spec.inputs[slot]) continue;
-    ort::view(ort::get<const ort::OrtValue*>(api.KernelContext_GetInput, context, index++),
-              inputs_[slot]);
+    if (node.spec.inputs[slot]) engine.view_input(index++, inputs_[slot]);
   }
   for (size_t slot = 0, index = 0; slot < outputs_.size(); ++slot) {
     if (!node.spec.outputs[slot]) continue;
@@ -85,12 +81,10 @@ const TensorView& Call::output(size_t slot, std::span<const int64_t> shape) {
     // The op may ask from any thread, and the memory is still this run's.
     const Job::Scope scope(job_);
     try {
-      output.value = ort::get<ort::OrtValue*>(api.KernelContext_GetOutput, context_, output.index,
-                                              shape.data(), shape.size());
+      output.value = engine_.make_output(output.index, shape, output.view);
     } catch (const Error& error) {
       throw job_.explain(error);
     }
-    ort::view_output(output.value, output.view);
   }
   if (!std::ranges::equal(shape, output.view.sizes())) {
     throw Error("output " + std::to_string(slot) + " already has the shape " +
@@ -104,7 +98,7 @@ void Call::set_string(size_t slot, size_t element, std::string_view text) {
   if (output_type(slot) != OPSTAGE_STRING || element >= outputs_[slot].view.count) {
     throw Error("output " + std::to_string(slot) + " has no string " + std::to_string(element));
   }
-  ort::write_string(outputs_[slot].value, element, text);
+  engine_.set_string(outputs_[slot].value, element, text);
 }
 
 std::shared_ptr<Block> Call::allocate(size_t size) { return job_.allocate(size, on_gpu()); }
@@ -178,8 +172,8 @@ void Call::launch_background(Stream& stream, std::function<void()> work) {
     std::shared_ptr<Executor> executor;
     std::function<void()> work;
   };
-  auto task = [&stream, held = Background{kernel, node_.shared_from_this(), job_.executor,
-                                          std::move(work)}] {
+  auto task = [&stream, held = Background{kernel, node_.shared_from_this(),
+                                          job_.executor->shared_from_this(), std::move(work)}] {
     Reports& reports = held.executor->device->reports;
     const std::string& label = held.node->spec.label;
     const Span span(reports, label, held.executor->identity, stream);
@@ -257,7 +251,7 @@ void Call::parallel_for(size_t count, const std::function<void(size_t, size_t)>&
     if (__tsan_release) __tsan_release(&loop.ranges);
   };
   if (__tsan_release) __tsan_release(&loop.count);
-  ort::check(api.KernelContext_ParallelFor(context_, run_range, loop.ranges, 0, &loop));
+  engine_.parallel_for(run_range, loop.ranges, &loop);
   if (__tsan_acquire) __tsan_acquire(&loop.ranges);
   throw_if_failed();
 }

@@ -4,7 +4,6 @@
 
 #include "cuda/branches.hpp"
 #include "ops/node.hpp"
-#include "ort/api.hpp"
 #include "schedule/stream.hpp"
 
 namespace opstage {
@@ -16,6 +15,19 @@ struct Event {
   Gpu::Event on_gpu;
 };
 
+// The engine's side of one execution of a node. Indices are among the values that are present.
+class Invocation {
+ public:
+  virtual void view_input(size_t index, TensorView& view) = 0;
+  // Gives a handle for `set_string`.
+  virtual void* make_output(size_t index, std::span<const int64_t> shape, TensorView& view) = 0;
+  virtual void set_string(void* output, size_t element, std::string_view text) = 0;
+  virtual void parallel_for(void (*work)(void*, size_t), size_t count, void* data) = 0;
+
+ protected:
+  ~Invocation() = default;
+};
+
 // One execution of a node, and all that the op borrows for it. Until `run` returns, any thread may
 // call the other methods. They fail by throwing.
 //
@@ -23,8 +35,7 @@ struct Event {
 // once, to queue kernels, and a join holds up the main stream in place of the caller.
 class Call {
  public:
-  Call(Node& node, const std::vector<int>& output_types, bool on_gpu, Job& job,
-       ort::OrtKernelContext* context);
+  Call(Node& node, const std::vector<int>& output_types, bool on_gpu, Job& job, Invocation& engine);
 
   // Executes the op and joins what it launched, even after a failure. Then throws the first one.
   void run();
@@ -61,7 +72,7 @@ class Call {
   struct Output {
     int type = 0;
     size_t index = 0;  // Among those that are present.
-    ort::OrtValue* value = nullptr;
+    void* value = nullptr;
     TensorView view;
   };
   void check_ours(const Stream& stream) const;
@@ -69,7 +80,7 @@ class Call {
 
   Node& node_;
   Job& job_;
-  ort::OrtKernelContext* const context_;
+  Invocation& engine_;
   std::vector<TensorView> inputs_;
   std::atomic<bool> failed_{false};
   std::optional<Branches> branches_;

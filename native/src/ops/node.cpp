@@ -7,7 +7,9 @@
 namespace opstage {
 namespace {
 constexpr size_t kProfileEntries = 64;
-}
+// A run that waits longer than the first gives its slot to other models.
+constexpr std::chrono::milliseconds kBriefWait{1}, kCancellationPoll{10};
+}  // namespace
 
 void Node::destroy() {
   set_kernels({});
@@ -15,10 +17,15 @@ void Node::destroy() {
   persistent_.clear();
 }
 
-void Node::enter(const Job& job) {
+void Node::enter(Job& job) {
   if (thread_safe_) return;
   std::unique_lock lock(gate_);
-  while (entered_ && !job.cancelled) left_.wait_for(lock, std::chrono::milliseconds(10));
+  auto may_go_on = [&] { return !entered_ || job.cancelled; };
+  if (!may_go_on() && !left_.wait_for(lock, kBriefWait, may_go_on)) {
+    job.executor->scheduler->set_aside(job, true);
+    while (!left_.wait_for(lock, kCancellationPoll, may_go_on)) continue;
+    job.executor->scheduler->set_aside(job, false);
+  }
   if (job.cancelled) {
     left_.notify_one();  // The wake-up may have been meant for whoever enters next.
     throw cancellation();

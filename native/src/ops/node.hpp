@@ -64,7 +64,7 @@ class Node : public std::enable_shared_from_this<Node> {
   virtual void destroy();
 
   // Waits until no other run is inside, unless the op allows that or the job is cancelled.
-  void enter(const Job& job);
+  void enter(Job& job);
   void leave();
 
   // `make` gives a zeroed block, the first time.

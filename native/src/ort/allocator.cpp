@@ -49,7 +49,7 @@ void* charge(Job& job, size_t size, bool on_gpu) try {
   return shard.blocks.emplace(block->data, block).first->second->data;
 } catch (...) {
   job.refusal = current_error();
-  check(api.RunOptionsSetTerminate(job.lane->options.get()));
+  job.lane->brake->set(true);
   return nullptr;
 }
 

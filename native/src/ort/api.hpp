@@ -106,6 +106,7 @@
   X(130, AddSessionConfigEntry, OrtStatus*, (OrtSessionOptions*, const char*, const char*))       \
   X(147, SetGlobalIntraOpNumThreads, OrtStatus*, (OrtThreadingOptions*, int))                     \
   X(148, SetGlobalInterOpNumThreads, OrtStatus*, (OrtThreadingOptions*, int))                     \
+  X(149, SetGlobalSpinControl, OrtStatus*, (OrtThreadingOptions*, int))                           \
   X(158, ModelMetadataGetGraphDescription, OrtStatus*,                                            \
     (const OrtModelMetadata*, OrtAllocator*, char**))                                             \
   X(176, RegisterAllocator, OrtStatus*, (OrtEnv*, OrtAllocator*))                                 \

@@ -5,6 +5,7 @@
 #include "ops/call.hpp"
 #include "ort/elements.hpp"
 #include "ort/types.hpp"
+#include "ort/value.hpp"
 #include "schedule/executor.hpp"
 
 namespace opstage::ort {
@@ -88,12 +89,33 @@ OrtStatus* infer(const OrtCustomOp* op, OrtShapeInferContext* context) try {
   return nullptr;
 }
 
+struct KernelContext final : Invocation {
+  explicit KernelContext(OrtKernelContext* handle) : handle(handle) {}
+  void view_input(size_t index, TensorView& into) override {
+    view(get<const OrtValue*>(api.KernelContext_GetInput, handle, index), into);
+  }
+  void* make_output(size_t index, std::span<const int64_t> shape, TensorView& into) override {
+    auto* made =
+        get<OrtValue*>(api.KernelContext_GetOutput, handle, index, shape.data(), shape.size());
+    view_output(made, into);
+    return made;
+  }
+  void set_string(void* output, size_t element, std::string_view text) override {
+    write_string(static_cast<OrtValue*>(output), element, text);
+  }
+  void parallel_for(void (*work)(void*, size_t), size_t count, void* data) override {
+    check(api.KernelContext_ParallelFor(handle, work, count, 0, data));
+  }
+  OrtKernelContext* const handle;
+};
+
 OrtStatus* compute(void* kernel, OrtKernelContext* context) {
   const auto& overload = ours(kernel);
   Job* job = Job::current;
   try {
     if (!job) throw Error("it was called outside a run");
-    Call(*overload.node, overload.types->second, overload.on_gpu, *job, context).run();
+    KernelContext engine(context);
+    Call(*overload.node, overload.types->second, overload.on_gpu, *job, engine).run();
     return nullptr;
   } catch (...) {
     const Error error = current_error().of(overload.node->spec.label + " failed: ");

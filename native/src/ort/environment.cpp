@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "ort/allocator.hpp"
+#include "ort/prose.hpp"
 
 namespace opstage::ort {
 
@@ -45,31 +46,12 @@ void open_library(const std::string& path) {
   api_base = base;
 }
 
-// Where the next space outside any brackets is.
-size_t end_of_word(const std::string& text, size_t at) {
-  for (int depth = 0; at < text.size() && (depth || text[at] != ' '); ++at) {
-    depth += (text[at] == '(' || text[at] == '[') - (text[at] == ')' || text[at] == ']');
-  }
-  return at;
-}
-
-// Without the source file and the C++ signature that ONNX Runtime puts before the useful words.
-std::string plain(std::string text) {
-  for (size_t start; (start = text.find("/onnxruntime_src/")) != text.npos;) {
-    const size_t arguments = text.find('(', start);
-    size_t end = end_of_word(text, arguments == text.npos ? start : arguments);
-    for (const std::string_view more : {" const", " [with"}) {
-      if (text.compare(end, more.size(), more) == 0) end = end_of_word(text, end + 1);
-    }
-    text.erase(start, end + 1 - start);
-  }
-  return text.erase(text.find_last_not_of(" \n") + 1);
-}
-
 OrtEnv* create(int threads) {
   auto pools = make(api.ReleaseThreadingOptions, api.CreateThreadingOptions);
   check(api.SetGlobalIntraOpNumThreads(pools.get(), threads));
   check(api.SetGlobalInterOpNumThreads(pools.get(), 1));
+  // A shared pool cannot be told that a run has ended, and would spin on for some 50 ms.
+  check(api.SetGlobalSpinControl(pools.get(), getenv("SPIN") != nullptr));
   // Every failure reaches its caller, so none needs logging as well.
   auto created =
       make(api.ReleaseEnv, api.CreateEnvWithGlobalThreadPools, kFatal, "opstage", pools.get());
@@ -82,7 +64,7 @@ OrtEnv* create(int threads) {
 void check(OrtStatus* status) {
   if (!status) return;
   const Owned<OrtStatus> owned(status, api.ReleaseStatus);
-  throw Error(plain(api.GetErrorMessage(status)));
+  throw Error(prose::plain(api.GetErrorMessage(status)));
 }
 
 Environment::Environment(const std::string& library, int wanted) {

@@ -4,44 +4,19 @@
 #include <cstring>
 
 #include "base/denormals.hpp"
-#include "ort/outputs.hpp"
-#include "ort/value.hpp"
 
 namespace opstage {
 namespace {
 
-using ort::api;
-using ort::OrtValue;
-
-// How ONNX Runtime's versions say that an output does not fit the place that it was given.
-constexpr const char* kMisfits[] = {"OrtValue shape verification failed",
-                                    "OrtValue provided for output", "for output: "};
-
-// The arguments of one Run, kept from run to run so that their storage is too.
-struct Arguments {
-  std::vector<const char*> input_names, output_names;
-  std::vector<OrtValue*> inputs, outputs;
-
-  void release() {
-    for (auto* values : {&inputs, &outputs}) {
-      for (OrtValue* value : *values) api.ReleaseValue(value);
-      values->clear();
-    }
-    input_names.clear();
-    output_names.clear();
-  }
-};
-
-OrtValue* empty_sequence(const Executor::Input& input) {
-  if (!input.empty) throw Error("input '" + input.name + "' cannot be empty", Error::Kind::input);
-  const char* name = "empty";
-  return ort::get<OrtValue*>(api.Run, input.empty->handle(), nullptr, nullptr, nullptr, 0, &name,
-                             1);
+bool borrows_from_gpu(const Arguments& arguments) {
+  return std::ranges::any_of(arguments.inputs, [](auto& i) { return i.value.gpu.has_value(); }) ||
+         std::ranges::any_of(arguments.outputs, [](auto& o) { return o.target && o.target->gpu; });
 }
 
-bool borrows_from_gpu(const Job& job) {
-  return std::ranges::any_of(job.inputs, [](auto& i) { return i.value.gpu.has_value(); }) ||
-         std::ranges::any_of(job.outputs, [](auto& o) { return o.target && o.target->gpu; });
+int64_t elements(const Value& value) {
+  int64_t count = value.kind == Value::Kind::tensor ? element_count(value.shape) : 0;
+  for (const Value& item : value.items) count += elements(item);
+  return count;
 }
 
 }  // namespace
@@ -52,73 +27,85 @@ std::shared_ptr<Block> Job::allocate(size_t size, bool on_gpu) {
 
 Error Job::explain(const Error& reported) const {
   const bool says_why = error && (!refusal || std::strstr(error->what(), refusal->what()));
-  if (says_why) return *error;
-  if (refusal) return *refusal;
-  const std::string_view message = reported.what();
-  const bool misfit = std::ranges::any_of(
-      kMisfits, [&](auto words) { return message.find(words) != message.npos; });
-  if (misfit && std::ranges::any_of(outputs, [](auto& o) { return o.target.has_value(); })) {
-    std::string given;
-    for (const Output& output : outputs) {
-      if (!output.target) continue;
-      given += "into['" + executor->graph().outputs[output.index] + "'] has the shape " +
-               spell(output.target->shape) + "; ";
-    }
-    return Error(given + "that does not fit this run: " + std::string(message), Error::Kind::input);
-  }
-  return reported;
+  return says_why ? *error : refusal.value_or(reported);
 }
 
-Executor::Executor(std::shared_ptr<Device> device, std::shared_ptr<Allocator> allocator,
-                   Identity identity, size_t memory_limit, bool bind_streams)
-    : device(std::move(device)),
+Executor::Executor(std::shared_ptr<Scheduler> scheduler, std::shared_ptr<Allocator> allocator,
+                   Identity identity, Settings settings)
+    : scheduler(std::move(scheduler)),
+      device(this->scheduler->device),
       identity(std::move(identity)),
-      bind_streams_(bind_streams),
-      account_(Account::open(allocator, memory_limit)),
+      settings_(settings),
+      account_(Account::open(allocator, settings.memory_limit)),
       host_account_(allocator->host ? Account::open(allocator->host, SIZE_MAX) : account_),
-      remaining_(account_) {}
+      remaining_(account_) {
+  // On a GPU it has one main stream, so its runs take turns.
+  client.most_runs = device->gpu ? 1 : settings.max_concurrency;
+}
 
 const Stream& Executor::first_stream() {
-  if (lanes_.empty()) device->add_lane(tenant, new_lane());
+  if (lanes_.empty()) scheduler->add_lane(client, new_lane());
   return *lanes_.front().stream;
 }
 
-void Executor::start(Graph graph) {
+void Executor::start(std::unique_ptr<const Graph> graph) {
   graph_ = std::move(graph);
-  needs_gil_ = graph_.wide->needs_gil();
-  denormals_are_zero_ = graph_.wide->denormals_are_zero();
-  if (device->gpu) graph_.outputs_on_gpu = graph_.wide->outputs_on_gpu();
   first_stream();
 }
 
-void Executor::run(Job& job) {
+void Executor::batch(Layout layout, int64_t max_size, bool proved) {
+  client.most_rows = max_size;
+  client.counts_tokens =
+      std::ranges::any_of(layout.inputs, [](auto& axes) { return !axes.padded.empty(); });
+  batcher_ = std::make_unique<Batcher>(std::move(layout), proved);
+}
+
+bool Executor::measure(const Arguments& request, Ticket& ticket) const {
+  if (batcher_) return batcher_->layout.measure(request, ticket);
+  for (const Input& input : request.inputs) ticket.size += elements(input.value);
+  return true;
+}
+
+void Executor::run(Job& job) try {
+  Request& first = job.request(0);
+  if (!first.experiment.empty()) return batcher_->experiment(job, first);
+  if (!job.as_it_came()) return batcher_->run(job);
+  for (Output& output : first.outputs)
+    output.value = {};  // A batch that failed may have left some.
+  run_graph(job, first);
+  first.completed();
+} catch (const Error& error) {
+  // A batch is tried again in halves, and an experiment fails nobody's request.
+  if (error.kind == Error::Kind::memory && job.tickets.size() == 1 &&
+      job.request(0).experiment.empty()) {
+    device->reports.notify({"memory", identity, 0, std::nullopt, error.what()});
+  }
+  throw;
+}
+
+void Executor::run_graph(Job& job, Arguments& arguments) {
   static const std::string kRun = "run";
   const Span span(device->reports, kRun, identity, *job.lane->stream);
   const Job::Scope scope(job);
-  const Denormals denormals(denormals_are_zero_);
+  const Denormals denormals(graph_->denormals_are_zero);
   try {
     if (device->backend->gone()) throw Error("the device is gone");
-    device->gpu ? run_and_wait(job) : run_graph(job);
-    for (Job::Output& output : job.outputs) ort::unshare(output.value, job);
+    device->gpu ? run_and_wait(job, arguments) : graph_->run(job, arguments);
   } catch (...) {
     if (device->backend->gone()) throw Error(current_error().what(), Error::Kind::lost);
-    const Error error = job.explain(current_error());
-    if (error.kind == Error::Kind::memory) {
-      device->reports.notify({"memory", identity, 0, std::nullopt, error.what()});
-    }
-    throw error;
+    throw job.explain(current_error());
   }
 }
 
 // Even after a failure, the GPU may still be using what the job borrows.
-void Executor::run_and_wait(Job& job) {
+void Executor::run_and_wait(Job& job, Arguments& arguments) {
   const Gpu::Current current(device->gpu);
   std::exception_ptr failure;
   try {
     // A tensor's library has only our stream wait for its work. ONNX Runtime copies between that
     // tensor and the host on the legacy stream, which waits for neither.
-    if (borrows_from_gpu(job)) device->gpu->synchronize(job.lane->stream->handle);
-    run_graph(job);
+    if (borrows_from_gpu(arguments)) device->gpu->synchronize(job.lane->stream->handle);
+    graph_->run(job, arguments);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -126,30 +113,6 @@ void Executor::run_and_wait(Job& job) {
   job.uploads.clear();
   if (failure) std::rethrow_exception(failure);
   if (device->backend->gone()) throw Error("the device is gone");
-}
-
-void Executor::run_graph(Job& job) {
-  thread_local Arguments storage;
-  const std::unique_ptr<Arguments, void (*)(Arguments*)> arguments(
-      &storage, [](Arguments* used) { used->release(); });
-  auto& [input_names, output_names, inputs, outputs] = *arguments;
-  for (const auto& [index, value] : job.inputs) {
-    const Input& input = graph_.inputs[index];
-    const bool empty = value.kind == Value::Kind::sequence && value.items.empty();
-    input_names.push_back(input.name.c_str());
-    inputs.push_back(empty ? empty_sequence(input) : ort::lend(value).release());
-  }
-  for (Job::Output& output : job.outputs) {
-    output_names.push_back(graph_.outputs[output.index].c_str());
-    outputs.push_back(place_for(output, job).release());
-  }
-  const ort::Session& session = job.threads > 1 ? *graph_.wide : *graph_.narrow;
-  ort::check(api.Run(session.handle(), job.lane->options.get(), input_names.data(), inputs.data(),
-                     inputs.size(), output_names.data(), outputs.size(), outputs.data()));
-  if (job.refusal) throw *job.refusal;
-  // All are taken before any is copied, since a target may be an input that is an output too.
-  for (size_t i = 0; i < outputs.size(); ++i) take(job.outputs[i], outputs[i], job);
-  for (Job::Output& output : job.outputs) fill_target(output, job);
 }
 
 std::shared_ptr<Stream> Executor::create_stream(std::optional<std::string> key) {
@@ -167,7 +130,7 @@ std::shared_ptr<Stream> Executor::create_stream(std::optional<std::string> key) 
   auto stream = std::make_shared<Stream>(
       device->pool, key, step("create", 0, [&] { return backend.create_stream(); }));
   device->reports.notify({"create", identity, stream->id, key});
-  if (!key || !bind_streams_) return stream;
+  if (!key || !settings_.bind_streams) return stream;
   try {
     step("bind", stream->id, [&] { backend.bind(stream->handle); });
   } catch (const Error&) {
@@ -181,10 +144,10 @@ std::shared_ptr<Stream> Executor::create_stream(std::optional<std::string> key) 
 }
 
 Lane& Executor::new_lane() {
-  auto options = ort::make(api.ReleaseRunOptions, api.CreateRunOptions);
+  auto brake = settings_.new_brake();
   auto stream = create_stream(std::nullopt);
   std::lock_guard lock(streams_);
-  return lanes_.emplace_back(Lane{std::move(stream), std::move(options)});
+  return lanes_.emplace_back(Lane{std::move(stream), std::move(brake)});
 }
 
 Stream* Executor::find_attached(std::string_view key) {
@@ -217,7 +180,7 @@ MemoryStats Executor::memory_stats() const {
 }
 
 void Executor::join() {
-  device->join(tenant);
+  scheduler->join(client);
   if (device->gpu && account_) account_->forget_stream();
 }
 

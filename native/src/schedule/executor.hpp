@@ -2,41 +2,37 @@
 
 #include <shared_mutex>
 
-#include "ort/session.hpp"
-#include "schedule/device.hpp"
+#include "schedule/batcher.hpp"
+#include "schedule/scheduler.hpp"
 
 namespace opstage {
 
-// One model version's sessions, streams and memory. Any thread may call any method, but the last
+// One model version's graph, streams and memory. Any thread may call any method, but the last
 // three only once it is joined.
-class Executor {
+class Executor : public std::enable_shared_from_this<Executor> {
  public:
-  struct Input {
-    std::string name;
-    int type;                    // Zero if it is no tensor.
-    std::optional<Shape> shape;  // -1 for any size.
-    bool optional;
-    // Makes an empty sequence of this input's type, which the C interface cannot do by itself.
-    std::shared_ptr<ort::Session> empty;
-  };
-  struct Graph {
-    std::shared_ptr<ort::Session> wide, narrow;
-    std::vector<Input> inputs;
-    std::vector<std::string> outputs;
-    std::vector<bool> outputs_on_gpu;  // Empty unless the device is one.
+  struct Settings {
+    size_t memory_limit, max_concurrency;
+    bool bind_streams;
+    std::unique_ptr<Brake> (*new_brake)();
   };
 
-  Executor(std::shared_ptr<Device> device, std::shared_ptr<Allocator> allocator, Identity identity,
-           size_t memory_limit, bool bind_streams);
+  Executor(std::shared_ptr<Scheduler> scheduler, std::shared_ptr<Allocator> allocator,
+           Identity identity, Settings settings);
 
-  // These two come before any job is submitted. The first main stream is made when first asked for.
+  // These three come before any request. The first main stream is made when first asked for.
   const Stream& first_stream();
-  void start(Graph graph);
-  const Graph& graph() const { return graph_; }
-  bool needs_gil() const { return needs_gil_; }
+  void start(std::unique_ptr<const Graph> graph);
+  void batch(Layout layout, int64_t max_size, bool proved);
+
+  const Graph& graph() const { return *graph_; }
+  Batcher* batcher() const { return batcher_.get(); }
+  // Sets what the policy needs to know of a request. False if it does not fit the batch's layout.
+  bool measure(const Arguments& request, Ticket& ticket) const;
 
   // Runs the job on this thread, and throws if it fails.
   void run(Job& job);
+  void run_graph(Job& job, Arguments& arguments);
   Lane& new_lane();
 
   // Null if the key is empty or the back end refuses.
@@ -46,24 +42,24 @@ class Executor {
   std::shared_ptr<Block> allocate(size_t size, const Stream& stream, bool on_gpu);
   MemoryStats memory_stats() const;
 
-  // Refuses further jobs, and blocks until it has none.
+  // Refuses further requests, and blocks until it has none.
   void join();
   std::vector<std::shared_ptr<Stream>> attached_streams();
   std::vector<std::shared_ptr<Stream>> main_streams();
   void release_memory();
 
+  const std::shared_ptr<Scheduler> scheduler;
   const std::shared_ptr<Device> device;
   const Identity identity;
-  Tenant tenant;
+  Client client;
 
  private:
-  void run_and_wait(Job& job);
-  void run_graph(Job& job);
+  void run_and_wait(Job& job, Arguments& arguments);
   std::shared_ptr<Stream> create_stream(std::optional<std::string> key);
 
-  const bool bind_streams_;
-  Graph graph_;
-  bool needs_gil_ = false, denormals_are_zero_ = false;
+  const Settings settings_;
+  std::unique_ptr<const Graph> graph_;
+  std::unique_ptr<Batcher> batcher_;
   std::shared_ptr<Account> account_;
   std::shared_ptr<Account> host_account_;   // The same, except beside a GPU.
   const std::weak_ptr<Account> remaining_;  // The account, for as long as any block is held.

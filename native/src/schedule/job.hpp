@@ -1,35 +1,25 @@
 #pragma once
 
-#include <optional>
-
-#include "memory/value.hpp"
-#include "ort/environment.hpp"
+#include "schedule/request.hpp"
 #include "schedule/stream.hpp"
 
 namespace opstage {
 
-class Executor;
+// Stops a run before its next node. Any thread may use it.
+class Brake {
+ public:
+  virtual ~Brake() = default;
+  virtual void set(bool on) = 0;
+};
 
 // What a run needs to itself while it runs.
 struct Lane {
   std::shared_ptr<Stream> stream;
-  ort::Owned<ort::OrtRunOptions> options;
+  std::unique_ptr<Brake> brake;
 };
 
-// One run of a graph. Its submitter keeps it, and what it borrows, until the device hands it back.
-struct Job {
-  struct Input {
-    size_t index;
-    Value value;
-  };
-  struct Output {
-    size_t index;
-    Value value;
-    std::optional<Value> target;  // The caller's own memory for it.
-    bool direct = false;          // Whether the graph may write there, or it must be copied.
-  };
-  enum class State { queued, running, done };
-
+// One run of a graph.
+struct Job : Plan {
   // Makes a job the one that this thread's allocations and ops belong to.
   class Scope {
    public:
@@ -41,54 +31,47 @@ struct Job {
   };
   static inline thread_local Job* current = nullptr;
 
+  Request& request(size_t index) const { return static_cast<Request&>(*tickets[index]); }
   std::shared_ptr<Block> allocate(size_t size, bool on_gpu = false);
-  // The real reason for a failure that ONNX Runtime reports.
+  // The real reason for a failure that the engine reports.
   Error explain(const Error& reported) const;
 
-  std::shared_ptr<Executor> executor;
-  std::vector<Input> inputs;
-  std::vector<Output> outputs;
+  Executor* executor = nullptr;
   std::optional<Error> error;
-  std::optional<Error> refusal;  // Why our allocator refused ONNX Runtime.
+  std::optional<Error> refusal;  // Why our allocator refused the engine.
   std::atomic<bool> cancelled{false};
-  bool crowded = false;  // More work is on its way, so it must not take every thread.
-  bool counted = true;   // False for a run that no caller asked for.
   std::vector<std::shared_ptr<Block>> uploads;  // What the GPU may read until the run has ended.
 
-  // The device's, under its lock.
-  std::atomic<State> state{State::queued};
-  bool polled = false;
-  size_t threads = 1;
+  // The scheduler's, under its lock.
   Lane* lane = nullptr;
-  int64_t queued_at = 0, cancelled_at = 0;
-  Job *previous = nullptr, *next = nullptr;
+  int64_t cancelled_at = 0;
 };
 
-// Jobs in order, any of which can leave at once.
-class JobList {
+// A model as the engine has loaded it. Any number of threads may run it at once.
+class Graph {
  public:
-  void push(Job& job) {
-    job.previous = last_, job.next = nullptr;
-    (last_ ? last_->next : first_) = &job;
-    last_ = &job;
-    ++size_;
-  }
-  void remove(Job& job) {
-    (job.previous ? job.previous->next : first_) = job.next;
-    (job.next ? job.next->previous : last_) = job.previous;
-    --size_;
-  }
-  Job* pop() {
-    Job* job = first_;
-    if (job) remove(*job);
-    return job;
-  }
-  Job* first() const { return first_; }
-  size_t size() const { return size_; }
+  struct Parameter {
+    std::string name;
+    int type;                    // Zero if it is no tensor.
+    std::optional<Shape> shape;  // -1 for any size.
+    bool optional;
+  };
 
- private:
-  Job *first_ = nullptr, *last_ = nullptr;
-  size_t size_ = 0;
+  virtual ~Graph() = default;
+  // Fills in the outputs, or their targets, or throws.
+  virtual void run(Job& job, Arguments& arguments) const = 0;
+
+  std::vector<Parameter> inputs;
+  std::vector<std::string> outputs;
+  bool needs_gil = false, denormals_are_zero = false;
 };
+
+// The error for an `into` array that an output of this shape does not fit.
+inline void check_fits(const Graph& graph, const Output& output, std::span<const int64_t> shape) {
+  if (std::ranges::equal(shape, output.target->shape)) return;
+  throw Error("into['" + graph.outputs[output.index] + "'] has the shape " +
+                  spell(output.target->shape) + ", and the output has " + spell(shape),
+              Error::Kind::input);
+}
 
 }  // namespace opstage

@@ -36,6 +36,7 @@ WHOLE_BODY = "opstage.body"
 """In the scope of a server that has all of the body already. `receive` gives it too."""
 
 _MAX_CONTROL_SIZE = 1 << 20
+_NO_RUNTIME = "the server has no runtime yet"
 _JSON_SIZE = b"inference-header-content-length"
 _STATUSES: dict[type[Exception], int] = {
     errors.OverloadedError: 503,
@@ -149,10 +150,8 @@ class App:
         return json_answer({"live": True})
 
     async def _ready(self, scope: Scope, receive: Receive) -> Answer:
-        try:
-            check_ready(self._open())
-        except errors.ClosedError as error:
-            return json_answer({"live": True, "ready": False, "error": str(error)}, 503)
+        if why := _NO_RUNTIME if self.runtime is None else self.runtime.why_not_ready:
+            return json_answer({"live": True, "ready": False, "error": why}, 503)
         return json_answer({"live": True, "ready": True})
 
     async def _server_metadata(self, scope: Scope, receive: Receive) -> Answer:
@@ -237,7 +236,7 @@ class App:
 
     def _open(self) -> Runtime:
         if self.runtime is None:
-            raise errors.ClosedError("the server has no runtime yet")
+            raise errors.ClosedError(_NO_RUNTIME)
         return self.runtime
 
     def _model(self, target: str) -> Model:
@@ -269,17 +268,6 @@ def asgi_app(
     if not isinstance(runtime, Runtime | None):
         raise TypeError(f"runtime must be what `async with open_runtime()` gives, got {runtime!r}")
     return App(runtime, whole_number("max_body_size", max_body_size), allow_load)
-
-
-def check_ready(runtime: Runtime) -> None:
-    """Raise `ClosedError` if the runtime has closed, or one of its models is not ready.
-
-    No worker is asked, so one that is busy does not hold up a probe.
-    """
-    runtime._stage.supervisor.check()
-    for name in runtime:
-        if why := runtime[name].why_not_ready:
-            raise errors.ClosedError(why)
 
 
 def _refusal(error: Exception) -> Answer:

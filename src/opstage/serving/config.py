@@ -2,19 +2,16 @@
 
 import difflib
 import tomllib
-from dataclasses import fields
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, get_args
 
 import msgspec
 
+from opstage.actors.options import LoadOptions
 from opstage.errors import LoadError
 from opstage.loader.libraries.bundle import Library
-from opstage.model import Options
-from opstage.options import Batching, SessionOptions
-from opstage.sources import LoadOptions
-
-S = TypeVar("S", bound=msgspec.Struct)
 
 MAX_SIZE = 1 << 20
 
@@ -26,54 +23,34 @@ class _Library(msgspec.Struct):
     in_place: bool = False
 
 
-class _Session(msgspec.Struct):
-    optimization: Literal["none", "basic", "extended", "all"] = "all"
-    config: dict[str, Any] = {}
-    providers: list[str | tuple[str, dict[str, Any]]] = []
-
-
-class _File(msgspec.Struct):
-    ops: list[str | dict[str, Any]] = []
-    batching: dict[str, Any] | None = None
-    session: dict[str, Any] | None = None
-    warmup: dict[str, Any] | list[dict[str, Any]] | None = None
-    static_shapes: dict[str, list[int]] | None = None
-    max_queue: int = LoadOptions.max_queue
-    memory_limit: int | None = None
-    timeout: float | None = LoadOptions.timeout
-    isolate: bool = False
-    allow_breaking: bool = False
-
-
 class Config(msgspec.Struct, frozen=True):
-    options: Options
-    """Every option but `trust`, so that a swap keeps none that the file no longer has."""
-    libraries: list[Library]
+    options: LoadOptions
+    """A swap is given all of them, so that it keeps none that the file no longer has."""
     allow_breaking: bool
+
+
+_KEYS = [*(key for key in LoadOptions.__struct_fields__ if key != "trust"), "allow_breaking"]
 
 
 def read_config(path: Path) -> Config:
     """The defaults, if there is no such file. Paths in it are relative to its folder. Blocks."""
     try:
-        file = _convert(_read(path), _File, "")
-        given = msgspec.structs.asdict(file)
-        given["ops"] = libraries = [_library(entry, path.parent) for entry in file.ops]
-        if file.batching is not None:
-            given["batching"] = _convert(file.batching, Batching, "batching")
-        if file.session is not None:
-            session = _convert(file.session, _Session, "session")
-            given["session"] = SessionOptions(
-                session.optimization, _dotted(session.config), session.providers
-            )
-        options = {f.name: given[f.name] for f in fields(LoadOptions) if f.name in given}
-        LoadOptions(**options)
+        given = _check_keys(_read(path), _KEYS, "")
+        allow_breaking = _convert(given.pop("allow_breaking", False), bool, "allow_breaking")
+        ops = _convert(given.get("ops", []), list[str | dict[str, Any]], "ops")
+        given["ops"] = [_library(entry, path.parent) for entry in ops]
+        with suppress(TypeError, KeyError, AttributeError):
+            given["session"]["config"] = _dotted(given["session"]["config"])
+        for field in msgspec.structs.fields(LoadOptions):
+            if field.name in given.keys() - {"ops", "warmup"}:
+                given[field.name] = _convert(given[field.name], field.type, field.name)
+        return Config(LoadOptions(**given), allow_breaking)
     except OSError as error:
         raise LoadError(f"cannot read {path.name}: {error.strerror}") from None
     except UnicodeError:
         raise LoadError(f"{path.name} is not UTF-8, as TOML must be; save it as UTF-8") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise LoadError(f"{path.name}: {error}") from None
-    return Config(cast(Options, options), libraries, file.allow_breaking)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -84,23 +61,27 @@ def _read(path: Path) -> dict[str, Any]:
     return tomllib.loads(path.read_text("utf-8-sig"))
 
 
-def _convert(table: dict[str, Any], kind: type[S], where: str) -> S:
-    known, place = kind.__struct_fields__, f" in {where}" if where else ""
-    for key in table:
-        if key in known:
-            continue
-        if where and key in _File.__struct_fields__:
+def _check_keys(table: dict[str, Any], known: Sequence[str], where: str) -> dict[str, Any]:
+    place = f" in {where}" if where else ""
+    for key in (key for key in table if key not in known):
+        if where and key in _KEYS:
             raise ValueError(f"{key!r} does not belong{place}; move it above the first [table]")
         nearest = difflib.get_close_matches(key[:100].lower(), known, n=1)
         guess = f" (did you mean {nearest[0]!r}?)" if nearest else ""
         raise ValueError(f"unknown key {key!r:.100}{place}{guess}; the keys are {', '.join(known)}")
+    return table
+
+
+def _convert(value: Any, kind: Any, where: str) -> Any:
+    for struct in kind, *get_args(kind):
+        if isinstance(value, dict) and hasattr(struct, "__struct_fields__"):
+            _check_keys(value, struct.__struct_fields__, where)
     try:
-        return msgspec.convert(table, kind)
+        return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        message = str(error).replace(" | null", "").replace("$.", f"{where}." if where else "")
-        raise ValueError(
-            message.replace("object", "table") + ("" if " - at " in message else place)
-        ) from None
+        message = str(error).replace(" | null", "").replace("`$", f"`{where}")
+        place = "" if " - at " in message else f" - at `{where}`"
+        raise ValueError(message.replace("object", "table") + place) from None
 
 
 def _library(entry: str | dict[str, Any], folder: Path) -> Library:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import anyio
 import anyio.to_thread
+import msgspec
 
 from opstage.errors import LoadError, OpstageError
 from opstage.loader.graph.copy import ModelSource, external_files
@@ -64,8 +65,7 @@ class Folder:
                 source, config = await anyio.to_thread.run_sync(
                     reading.read, abandon_on_cancel=True
                 )
-                options = config.options.copy()
-                options["trust"] = self._trust
+                options = msgspec.structs.asdict(config.options) | {"trust": self._trust}
                 if name in self._runtime:
                     model = self._runtime[name]
                     await model.swap(source, allow_breaking=config.allow_breaking, **options)
@@ -153,12 +153,12 @@ class _Reading:
         if self._name != self._name.encode(errors="replace").decode():
             raise LoadError("its file's name is not UTF-8; rename it")
         config = read_config(Path(toml))
-        for library in config.libraries:
+        for library in config.options.libraries:
             for listed in (library.path, *library.deps):
                 self._note(os.fsdecode(listed))
         if not is_package(source):
             external_files(ModelSource(source, source), self._note)
-        for library in config.libraries:
+        for library in config.options.libraries:
             read_bundle(library, self._note)
         return source, config
 

@@ -26,7 +26,7 @@ T = TypeVar("T")
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 _BATCH_BOUNDS = [2**power for power in range(11)]
-_OUTCOMES = ("completed", "failed", "cancelled", "rejected")
+_OUTCOMES = ("completed", "failed", "cancelled", "rejected", "dropped")
 _MEMORY = {
     "allocated_bytes": "Memory in use by runs, ops and outputs",
     "peak_allocated_bytes": "The most memory that has been in use",
@@ -75,15 +75,25 @@ class _Scrape(Collector):
                 ("batch_size", "The rows in each run"),
             )
         )
+        by_priority = HistogramMetricFamily(
+            "opstage_priority_queue_seconds",
+            "The same wait, by priority",
+            labels=["model", "priority"],
+        )
         for name, stats in self.stats.items():
-            for family, latency in (queue, stats.queue_latency), (run, stats.run_latency):
+            waits = stats.queue_latency_by_priority.items()
+            for family, labels, latency in (
+                (queue, [name], stats.queue_latency),
+                (run, [name], stats.run_latency),
+                *((by_priority, [name, priority], each) for priority, each in waits if each.count),
+            ):
                 buckets = _buckets(latency.bounds, itertools.accumulate(latency.counts))
-                family.add_metric([name], buckets, latency.total)
+                family.add_metric(labels, buckets, latency.total)
             sizes = stats.batch_sizes.items()
             runs = [sum(n for size, n in sizes if size <= bound) for bound in _BATCH_BOUNDS]
             buckets = _buckets(_BATCH_BOUNDS, [*runs, sum(stats.batch_sizes.values())])
             rows.add_metric([name], buckets, sum(size * n for size, n in sizes))
-        yield from (queue, run, rows)
+        yield from (queue, by_priority, run, rows)
 
 
 async def scrape(runtime: Runtime | None, responses: Mapping[int, int]) -> bytes:

@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 from opstage.actors.base.actor import MAX_RESTARTS, RESTART_WINDOW, Actor, Message, handles
-from opstage.actors.base.supervisor import open_supervisor
+from opstage.actors.base.supervisor import Supervisor
 from opstage.errors import ClosedError, RunError
 
 pytestmark = pytest.mark.trio_only
@@ -68,7 +68,7 @@ def ignore(_):
 
 
 async def test_an_ask_is_a_checkpoint_even_when_it_is_answered_at_once():
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         actor = await started(supervisor)
         with trio.testing.assert_checkpoints():
             assert await actor.ask(echo(1)) == 1
@@ -80,7 +80,7 @@ async def test_a_deferred_reply_holds_up_no_other_ask_and_its_first_answer_stand
         reply.resolve(await actor.ask(echo("first")))
         reply.reject(RunError("second"))
 
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         actor = await started(supervisor)
         assert await actor.ask(Do(lambda reply: supervisor.spawn(answer_later, reply))) == "first"
         assert trio.current_time() == 5
@@ -95,7 +95,7 @@ async def test_a_message_sent_from_a_handler_waits_for_it_to_end():
         order.append(0)
         reply.resolve(None)
 
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         actor = await started(supervisor)
         await actor.ask(Do(outer))
     assert order == [0, 1, 2]
@@ -115,7 +115,7 @@ async def test_an_asker_that_goes_away_has_its_work_undone_once(answered, autoju
         scope.cancel()
         reply.resolve("too late")
 
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         actor = await started(supervisor)
         with trio.move_on_after(9 if answered else 3) as scope:
             await actor.ask(Do(handler))
@@ -124,7 +124,7 @@ async def test_an_asker_that_goes_away_has_its_work_undone_once(answered, autoju
 
 @pytest.mark.parametrize("error", [RunError("no"), TypeError("no"), ValueError("no")])
 async def test_a_refusal_is_the_answer_to_one_ask(error):
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         actor = await started(supervisor)
         pending = actor.send(NEVER, ignore)
         with pytest.raises(type(error)):
@@ -133,7 +133,7 @@ async def test_a_refusal_is_the_answer_to_one_ask(error):
 
 
 async def test_any_other_exception_fails_its_own_actors_asks_and_restarts_it():
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         actor, other = await started(supervisor), await started(supervisor)
         ours, theirs = actor.send(NEVER, ignore), other.send(NEVER, ignore)
         with pytest.raises(ClosedError, match=r"puppet failed with KeyError.*restarted") as caught:
@@ -148,7 +148,7 @@ async def test_restarts_have_a_budget_that_time_renews(monkeypatch, autojump_clo
     monkeypatch.setattr(
         "opstage.actors.base.actor.time", SimpleNamespace(monotonic=trio.current_time)
     )
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         actor = await started(supervisor)
         for _ in range(2):
             await trio.sleep(RESTART_WINDOW)
@@ -162,7 +162,7 @@ async def test_restarts_have_a_budget_that_time_renews(monkeypatch, autojump_clo
 
 
 async def test_every_ask_ends_when_the_actor_stops(autojump_clock):
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         actor = await started(supervisor, stopping=2)
         supervisor.spawn(supervisor.stop, actor, "told to stop")
         with pytest.raises(ClosedError, match="told to stop"):
@@ -174,7 +174,7 @@ async def test_every_ask_ends_when_the_actor_stops(autojump_clock):
 
 
 async def test_a_start_is_acknowledged_after_set_up_and_a_failed_one_after_teardown(autojump_clock):
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         await started(supervisor, log := [], "a", starting=3)
         assert (log, trio.current_time()) == (["a up"], 3)
         with pytest.raises(RunError):
@@ -183,7 +183,7 @@ async def test_a_start_is_acknowledged_after_set_up_and_a_failed_one_after_teard
 
 
 async def test_a_cancelled_start_returns_at_once_and_is_torn_down_behind(autojump_clock):
-    async with open_supervisor() as supervisor:
+    async with Supervisor() as supervisor:
         actor = Puppet(supervisor, starting=100, stopping=5)
         with trio.move_on_after(1):
             await supervisor.start(actor)
@@ -197,7 +197,7 @@ async def test_actors_stop_in_reverse_by_any_road(road, autojump_clock):
     log, raised = [], None
     try:
         with trio.CancelScope() as scope:
-            async with open_supervisor() as supervisor:
+            async with Supervisor() as supervisor:
                 for label in "abc":
                     await started(supervisor, log, label, stopping=1)
                 if road == "raise":
@@ -212,7 +212,7 @@ async def test_actors_stop_in_reverse_by_any_road(road, autojump_clock):
 
 
 async def test_actors_share_one_deadline_at_close(autojump_clock):
-    async with open_supervisor(shutdown_timeout=10) as supervisor:
+    async with Supervisor(shutdown_timeout=10) as supervisor:
         for _ in range(3):
             await started(supervisor, stopping=1000)
     assert 10 <= trio.current_time() <= 11

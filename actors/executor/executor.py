@@ -1,0 +1,59 @@
+"""The executor: one version of one model. Its subclasses run requests, here or in a worker."""
+
+from typing import Any, cast
+
+import anyio
+
+from opstage.actors.base.actor import Actor, Message, Reply, handles
+from opstage.actors.device import Services
+from opstage.actors.executor.admission import Admission, Runner
+from opstage.actors.executor.messages import Drain, Run
+from opstage.actors.spec import ModelSpec
+from opstage.values import Outputs, Signature
+
+
+class Progress(Message[None], frozen=True):
+    """One of its requests has started or ended, so there may be room."""
+
+
+class Executor(Actor):
+    """A subclass is the `Runner` behind its admission.
+
+    `spec` and `signature` do not change once it has started, so anyone may read them.
+    """
+
+    signature: Signature
+
+    def __init__(self, services: Services, spec: ModelSpec) -> None:
+        super().__init__(services.supervisor, f"model {spec.name!r}")
+        self.spec = spec
+        self._services = services
+        self._admission = Admission(self.supervisor, cast(Runner[Any], self), spec.options)
+
+    def why_not_ready(self) -> str | None:
+        return self.refusal
+
+    def try_start(self, inputs: object, reply: Reply[Outputs], priority: int) -> bool:
+        return False
+
+    async def _finish_admitted(self, deadline: float) -> bool:
+        """Refuse those that wait for room, and at the deadline the rest. True if none was left."""
+        self._admission.refuse_waiting(self.refusal)
+        self._admission.drain(idle := Reply[None]())
+        with anyio.CancelScope(deadline=deadline):
+            await self.supervisor.wait(idle)
+            return True
+        self.fail_pending(f"{self.refusal}, and shutdown_timeout passed before this request ended")
+        return False
+
+    @handles(Run)
+    def _run(self, message: Run, reply: Reply[Outputs]) -> None:
+        self._admission.admit(message, reply)
+
+    @handles(Drain)
+    def _drain(self, _: Drain, reply: Reply[None]) -> None:
+        self._admission.drain(reply)
+
+    @handles(Progress)
+    def _progress(self, _: Progress, __: Reply[None]) -> None:
+        self._admission.advance()

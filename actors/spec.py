@@ -1,0 +1,88 @@
+"""Turn the arguments of `load` and `swap` into the spec of one version of a model."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+
+from opstage.actors.options import LoadOptions
+from opstage.loader.graph.copy import ModelSource
+from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
+from opstage.loader.libraries.library import Key, key_of
+from opstage.loader.packages.package import NodeState, is_package, open_package
+
+Source = str | os.PathLike[str] | bytes
+
+
+class ModelSpec(msgspec.Struct, frozen=True):
+    """One version of a model. Its files are read once, as the executor starts."""
+
+    name: str
+    version: int
+    options: LoadOptions
+    source: ModelSource
+    bundles: tuple[Bundle, ...]
+    states: dict[str, NodeState]
+
+    def without_graph(self) -> "ModelSpec":
+        """For an executor that has started, and need not keep what nothing will read again."""
+        source = msgspec.structs.replace(self.source, graph=b"")
+        return msgspec.structs.replace(self, source=source, states={})
+
+
+class Reading(NamedTuple):
+    spec: ModelSpec
+    keys: dict[Library, Key]
+    """What each listed library came to."""
+    unpacked: ExitStack | None
+    """A package's files, which the spec refers to. They go when this is closed or collected."""
+
+
+def check_source(source: object) -> ModelSource:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return ModelSource(f"<{len(data := bytes(source))} bytes>", data)
+    if not isinstance(source, str | os.PathLike):
+        advice = "; pass its .SerializeToString()" if hasattr(source, "SerializeToString") else ""
+        raise TypeError(f"a model is a path or bytes, not {type(source).__name__}{advice}")
+    return ModelSource(path := os.fsdecode(source), path)
+
+
+def read_spec(
+    name: str,
+    version: int,
+    source: ModelSource,
+    options: LoadOptions,
+    kept: Mapping[Library, Bundle],
+) -> Reading:
+    """Read the package and the libraries, taking from `kept` any whose file has gone. Blocks."""
+    with ExitStack() as files:
+        package = None
+        if is_package(source.graph):
+            package = files.enter_context(open_package(source.graph, options.trust))
+        listed = {
+            library: kept[library] if library in kept and _gone(library) else read_bundle(library)
+            for library in options.libraries
+        }
+        # The same bytes listed twice are one library. Sorting lets a wish to keep it loaded win.
+        every = [*(package.bundles if package else ()), *listed.values()]
+        bundles = {key_of(b): b for b in sorted(every, key=lambda bundle: bundle.keep_loaded)}
+        source, states = (package.source, package.states) if package else (source, {})
+        spec = ModelSpec(name, version, options, source, tuple(bundles.values()), states)
+        keys = {_anchored(library): key_of(bundle) for library, bundle in listed.items()}
+        return Reading(spec, keys, files.pop_all() if package else None)
+
+
+def _anchored(library: Library) -> Library:
+    """The same library, whatever the working directory is later."""
+    if isinstance(library.path, bytes):
+        return library
+    deps = [os.path.abspath(dep) for dep in library.deps]
+    return replace(library, path=os.path.abspath(library.path), deps=deps)
+
+
+def _gone(library: Library) -> bool:
+    paths = (library.path, *library.deps)
+    return not all(isinstance(path, bytes) or os.path.exists(path) for path in paths)

@@ -1,0 +1,23 @@
+// What Python holds of an executor and of its requests. The GIL guards both.
+#pragma once
+
+#include "bindings/python.hpp"
+#include "schedule/executor.hpp"
+
+namespace opstage {
+
+struct Front {
+  std::shared_ptr<Executor> executor;
+  size_t max_queue;
+  nb::object version;
+  std::vector<nb::object> input_names, output_names;
+  nb::dict input_indices, output_indices;
+  nb::object on_doubt = nb::none();
+  bool direct = true;
+  size_t outstanding = 0, watches = 0;  // Those that have not been delivered.
+};
+
+// Adds the methods that make and submit requests.
+void bind_requests(nb::module_& module, nb::class_<Front>& front);
+
+}  // namespace opstage

@@ -1,0 +1,291 @@
+// Requests on their way into the core and back: the path that every run takes.
+#include <cmath>
+
+#include "bindings/arrays.hpp"
+#include "bindings/front.hpp"
+#include "bindings/gpu_tensor.hpp"
+
+namespace opstage {
+namespace {
+
+// These live as long as the process.
+PyObject *outputs_type, *misfit_type, *errors;
+struct {
+  PyObject *version, *resolve, *reject, *will_poll, *deadline, *on_abandon, *poll;
+} names;
+
+// It holds a reference to itself from when it is queued until it is drained.
+struct PythonRequest : Request {
+  void completed() override;
+  const Front& owner() const { return *nb::inst_ptr<Front>(front); }
+
+  nb::object self, front, receiver, result;
+  nb::object source;  // For a batched model: its inputs, the outputs wanted, and `into`.
+  std::vector<nb::object> borrowed, targets;
+  bool watch = false;
+};
+using FrontHandle = nb::pointer_and_handle<Front>;
+
+nb::object to_exception(const Error& error, const Executor& executor) {
+  using Kind = Error::Kind;
+  const char* name = error.kind == Kind::memory      ? "OutOfMemoryError"
+                     : error.kind == Kind::input     ? "InvalidInputError"
+                     : error.kind == Kind::lost      ? "DeviceLostError"
+                     : error.kind == Kind::shortage  ? "OverloadedError"
+                     : error.kind == Kind::cancelled ? "ClosedError"
+                                                     : "RunError";
+  const std::string message = "model '" + executor.identity.model + "': " + error.what();
+  nb::object exception = nb::handle(errors).attr(name)(lenient_text(message));
+  if (error.cause) PyException_SetCause(exception.ptr(), shared(error.cause).inc_ref().ptr());
+  return exception;
+}
+
+nb::object to_outputs(Arguments& from, const PythonRequest& request) {
+  const Front& front = request.owner();
+  nb::object outputs = nb::steal(PyObject_CallNoArgs(outputs_type));
+  if (!outputs) throw nb::python_error();
+  nb::setattr(outputs, names.version, front.version);
+  auto target = request.targets.begin();
+  for (Output& output : from.outputs) {
+    const nb::object value = output.target ? *target++ : to_python(std::move(output.value));
+    if (PyDict_SetItem(outputs.ptr(), front.output_names[output.index].ptr(), value.ptr()) < 0) {
+      throw nb::python_error();
+    }
+  }
+  return outputs;
+}
+
+nb::object to_result(PythonRequest& request) try {
+  if (request.experiment.empty()) return to_outputs(request, request);
+  nb::list each;
+  for (Arguments& member : request.experiment) each.append(to_outputs(member, request));
+  return each;
+} catch (nb::python_error& error) {
+  throw from_python(error).of("an output cannot be given to Python: ");
+}
+
+// What would hold the event loop up is freed and converted here instead.
+void PythonRequest::completed() {
+  size_t objects = 0;
+  for (Input& input : inputs) {
+    if (!input.value.strings.empty()) input.value.strings = std::vector<std::string>();
+  }
+  for (const Output& output : outputs) objects += conversion_cost(output.value);
+  if (objects <= kObjectsATurn) return;
+  with_gil([this] { result = to_result(*this); });
+  outputs.clear();
+}
+
+void deliver(PythonRequest& request) {
+  const nb::object self = std::move(request.self), receiver = std::move(request.receiver);
+  Front& front = *nb::inst_ptr<Front>(request.front);
+  --(request.watch ? front.watches : front.outstanding);
+  // It may have finished before the watch began.
+  if (front.watches && !front.outstanding)
+    front.executor->scheduler->end_watches(front.executor->client);
+  nb::object result = std::move(request.result);
+  if (request.cancelled) request.error = cancellation();
+  try {
+    if (!request.error && !request.misfit && !result) result = to_result(request);
+  } catch (const Error& error) {
+    request.error = error;
+  }
+  // The other requests in this drain must still get theirs.
+  try {
+    if (request.error) {
+      result = to_exception(*request.error, *request.executor);
+    } else if (const auto& misfit = request.misfit) {
+      result =
+          nb::handle(misfit_type)(front.output_names[misfit->output], misfit->how, misfit->padding);
+    }
+    const bool failed = request.error || request.misfit;
+    if (!request.error && request.experiment.empty() && (request.misfit || request.unchecked)) {
+      front.on_doubt(receiver, request.source, request.priority, result, request.unchecked);
+    } else if (!nb::steal(PyObject_CallMethodOneArg(
+                   receiver.ptr(), failed ? names.reject : names.resolve, result.ptr()))) {
+      throw nb::python_error();
+    }
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(receiver);
+  }
+  request.error.reset();
+  request.inputs.clear(), request.outputs.clear(), request.experiment.clear();
+  request.borrowed.clear(), request.targets.clear();
+  request.source.reset(), request.front.reset();
+}
+
+std::pair<nb::object, PythonRequest*> new_request(FrontHandle front) {
+  nb::object object = nb::inst_alloc(nb::type<PythonRequest>());
+  PythonRequest* request = std::construct_at(nb::inst_ptr<PythonRequest>(object));
+  nb::inst_mark_ready(object);
+  request->front = nb::borrow(front.h);
+  request->executor = front.p->executor;
+  return {std::move(object), request};
+}
+
+void add_inputs(Arguments& to, const Front& front, nb::dict inputs, std::vector<nb::object>& keep) {
+  for (auto [name, value] : inputs) {
+    to.inputs.push_back({nb::cast<size_t>(front.input_indices[name]), to_value(value, keep)});
+  }
+  std::ranges::sort(to.inputs, {}, &Input::index);
+}
+
+void add_outputs(Arguments& to, const Front& front, nb::handle wanted) {
+  if (wanted.is_none()) {
+    to.outputs.resize(front.output_names.size());
+    for (size_t i = 0; i < to.outputs.size(); ++i) to.outputs[i].index = i;
+    return;
+  }
+  for (nb::handle name : wanted)
+    to.outputs.push_back({nb::cast<size_t>(front.output_indices[name])});
+}
+
+void hold(nb::handle object, PythonRequest& request, nb::handle receiver) {
+  request.self = nb::borrow(object);
+  request.receiver = nb::borrow(receiver);
+}
+
+bool enqueue(nb::handle object, nb::handle receiver, size_t priority, size_t max_queue) {
+  PythonRequest& request = *nb::inst_ptr<PythonRequest>(object);
+  if (request.tenant || priority >= kPriorities) throw nb::value_error("it cannot be queued");
+  request.priority = priority;
+  // Python's monotonic clock is the core's.
+  const double deadline = nb::cast<double>(nb::getattr(receiver, names.deadline)) * 1e9;
+  request.deadline = deadline < 9e18 ? int64_t(std::max(deadline, 0.0)) : kNever;
+  const bool will_poll = nb::getattr(receiver, names.will_poll).is(Py_True);
+  const auto queued = request.executor->scheduler->submit(request, will_poll, max_queue);
+  if (queued == Scheduler::Queued::no) return false;
+  hold(object, request, receiver);
+  ++nb::inst_ptr<Front>(request.front)->outstanding;
+  nb::setattr(receiver, names.on_abandon, object);
+  if (queued == Scheduler::Queued::to_poll) {
+    nb::setattr(receiver, names.poll, nb::getattr(object, names.poll));
+  }
+  return true;
+}
+
+bool try_start(FrontHandle front, nb::handle inputs, nb::handle receiver, size_t priority) {
+  if (!PyDict_CheckExact(inputs.ptr()) && !Py_IS_TYPE(inputs.ptr(), (PyTypeObject*)outputs_type)) {
+    return false;
+  }
+  if (!front.p->direct) return false;
+  const auto [object, request] = new_request(front);
+  const Executor& executor = *front.p->executor;
+  const auto& wanted = executor.graph().inputs;
+  request->inputs.reserve(wanted.size());
+  request->borrowed.reserve(wanted.size());
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    PyObject* array = PyDict_GetItem(inputs.ptr(), front.p->input_names[i].ptr());
+    if (!array && wanted[i].optional) continue;
+    Value& value = request->inputs.emplace_back(Input{i}).value;
+    if (!array || !try_borrow(array, wanted[i].type, wanted[i].shape, value)) return false;
+    request->borrowed.push_back(nb::borrow(array));
+  }
+  if (std::ssize(request->inputs) != PyDict_GET_SIZE(inputs.ptr())) return false;
+  add_outputs(*request, *front.p, nb::none());
+  if (!executor.measure(*request, *request)) return false;
+  if (executor.batcher()) {
+    request->source = nb::make_tuple(nb::steal(PyDict_Copy(inputs.ptr())), nb::none(), nb::none());
+  }
+  return enqueue(object, receiver, priority, front.p->max_queue);
+}
+
+nb::object prepare(FrontHandle front, nb::dict inputs, nb::handle outputs,
+                   std::optional<nb::dict> into) {
+  const auto [object, request] = new_request(front);
+  add_inputs(*request, *front.p, inputs, request->borrowed);
+  add_outputs(*request, *front.p, outputs);
+  for (Output& output : request->outputs) {
+    const nb::object& name = front.p->output_names[output.index];
+    if (!into || !into->contains(name)) continue;
+    auto [array, direct] = nb::cast<std::pair<nb::object, bool>>((*into)[name]);
+    output.target = to_value(array, request->borrowed);
+    output.direct = direct;
+    if (element_bits(output.target->type) < 8) {
+      throw nb::type_error("into takes no type that is smaller than a byte");
+    }
+    request->targets.push_back(output.target->gpu ? nb::inst_ptr<GpuTensor>(array)->source : array);
+  }
+  front.p->executor->measure(*request, *request);
+  request->source = nb::make_tuple(inputs, outputs, into);
+  return object;
+}
+
+void experiment(FrontHandle front, std::vector<nb::dict> members, nb::handle outputs,
+                int64_t length, size_t priority, nb::handle receiver) {
+  if (members.empty() || !front.p->executor->batcher()) throw nb::value_error("it has no batch");
+  const auto [object, request] = new_request(front);
+  for (const nb::dict& inputs : members) {
+    Arguments& member = request->experiment.emplace_back();
+    add_inputs(member, *front.p, inputs, request->borrowed);
+    add_outputs(member, *front.p, outputs);
+    Ticket extent;
+    front.p->executor->measure(member, extent);
+    request->size += extent.size;
+  }
+  request->length = length, request->urgent = true;
+  enqueue(object, receiver, priority, SIZE_MAX);
+}
+
+std::tuple<uint64_t, int64_t, int64_t> measure(Front& front, nb::dict inputs) {
+  Arguments arguments;
+  std::vector<nb::object> keep;
+  add_inputs(arguments, front, inputs, keep);
+  Ticket extent;
+  front.executor->measure(arguments, extent);
+  return {extent.key, extent.rows, extent.length};
+}
+
+void watch(FrontHandle front, nb::handle receiver) {
+  const auto [object, request] = new_request(front);
+  request->watch = true, request->result = nb::none();
+  request->executor->scheduler->watch(*request);
+  hold(object, *request, receiver);
+  ++front.p->watches;
+}
+
+}  // namespace
+
+void drain(Scheduler& scheduler) {
+  if (scheduler.inherited()) return;
+  TicketList finished = scheduler.take_finished();
+  while (Ticket* ticket = finished.first()) {
+    finished.remove(*ticket);
+    deliver(static_cast<PythonRequest&>(*ticket));
+  }
+}
+
+void bind_requests(nb::module_& module, nb::class_<Front>& front) {
+  outputs_type = nb::getattr(nb::module_::import_("opstage.values"), "Outputs").release().ptr();
+  errors = nb::module_::import_("opstage.errors").release().ptr();
+  misfit_type = PyErr_NewException("opstage._core.Misfit", nullptr, nullptr);
+  module.attr("Misfit") = nb::borrow(misfit_type);
+  auto name = PyUnicode_InternFromString;
+  names = {name("version"),  name("resolve"),    name("reject"), name("will_poll"),
+           name("deadline"), name("on_abandon"), name("poll")};
+
+  nb::class_<PythonRequest>(module, "Request")
+      .def_ro("source", &PythonRequest::source)
+      .def("poll",
+           [](PythonRequest& request) {
+             Scheduler& scheduler = *request.executor->scheduler;
+             if (!request.self || scheduler.inherited()) return;
+             scheduler.poll(request);
+             drain(scheduler);
+           })
+      .def("__call__", [](PythonRequest& request) {
+        Scheduler& scheduler = *request.executor->scheduler;
+        if (request.self && !scheduler.inherited()) scheduler.cancel(request);
+      });
+
+  front.def("try_start", try_start, "inputs"_a.none(), "receiver"_a, "priority"_a)
+      .def("prepare", prepare, "inputs"_a, "outputs"_a.none(), "into"_a.none())
+      .def("submit", [](Front&, nb::pointer_and_handle<PythonRequest> request, nb::handle receiver,
+                        size_t priority) { enqueue(request.h, receiver, priority, SIZE_MAX); })
+      .def("experiment", experiment, "members"_a, "outputs"_a.none(), "length"_a, "priority"_a,
+           "receiver"_a)
+      .def("measure", measure)
+      .def("watch", watch);
+}
+
+}  // namespace opstage
