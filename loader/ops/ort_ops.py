@@ -22,25 +22,25 @@ def check_distinct(
 ) -> None:
     """`libraries` each come with their origin, and `others` gives each other op's."""
     for (first, one), (second, other) in itertools.combinations(libraries, 2):
-        if "Domain already set" in _complaint(environment, [one, other], "opstage", "None"):
+        if _outcome(environment, [one, other], "opstage", "None")[0] == "domain taken":
             raise LoadError(
                 f"{first} and {second} both define ops in one domain, and ONNX Runtime takes each "
                 "domain from one library; list one"
             )
     for (origin, library), (op, rival) in itertools.product(libraries, others.items()):
-        if _complaint(environment, [library], *op) == _complaint(environment, [], *op):
+        if _outcome(environment, [library], *op) == _outcome(environment, [], *op):
             continue
         # It may also differ because the library refuses to register, which the real load reports.
-        if "is not a registered" in _complaint(environment, [library], "opstage", "None"):
+        if _outcome(environment, [library], "opstage", "None")[0] == "unknown op":
             raise LoadError(
                 f"op {'::'.join(op)} is defined twice, by {origin} and by {rival}; list one"
             )
 
 
-def _complaint(
+def _outcome(
     environment: _core.Environment, libraries: Sequence[_core.Library], domain: str, name: str
-) -> str:
-    """Why a graph that is one such node, with no inputs, does not load. Empty if it does."""
+) -> tuple[str, str]:
+    """The fault and message, if any, of loading a graph that is one such node with no inputs."""
     node = helper.make_node(name, [], ["y"], domain=domain)
     output = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
     model = helper.make_model(
@@ -62,5 +62,5 @@ def _complaint(
             libraries=libraries,
         ).close()
     except _core.Error as error:
-        return str(error)
-    return ""
+        return error.fault, str(error)
+    return "", ""

@@ -28,8 +28,6 @@ from opstage.loader.packages.package import NodeState
 DOMAIN = "opstage.node"
 """In the graph that ONNX Runtime gets, each node of ours has an op type of its own, in here."""
 
-_UNKNOWN = re.compile(r"error: (\S*):(\S+)\(-?\d+\) is not a registered|No Op registered for (\S+)")
-
 
 @dataclass(frozen=True)
 class Offer:
@@ -107,7 +105,7 @@ class Registry:
             try:
                 yield graph
             except _core.Error as error:
-                reason = self._explain(str(error))
+                reason = self._explain(error)
                 raise LoadError(f"cannot load model {graph.label!r}: {reason}") from error.__cause__
 
     def bind(
@@ -148,11 +146,10 @@ class Registry:
         if found and graph.proto:
             graph.proto.opset_import.append(helper.make_opsetid(DOMAIN, 1))
 
-    def _explain(self, message: str) -> str:
-        if "ORT model verification failed" in message:
+    def _explain(self, error: _core.Error) -> str:
+        if error.fault == "damaged":
             return "the .ort file is truncated or damaged; copy or convert it again"
-        if unknown := _UNKNOWN.search(message):
-            name = unknown[3] or f"{unknown[1]}::{unknown[2]}"
+        if error.fault == "unknown op":
             offered = [f"{offer} ({offer.origin})" for offer in self.offers.values()]
             offered += (f"whatever {library} registers" for library, _ in self.ort_libraries)
             advice = (
@@ -161,10 +158,11 @@ class Registry:
                 "opstage.Library(path, in_place=True)"
             )
             return (
-                f"the graph uses op {name}, which neither ONNX Runtime nor this model's ops= has; "
-                f"those offer {', '.join(offered) or 'nothing'}{advice if self._copied else ''}"
+                f"the graph uses op {error.op}, which neither ONNX Runtime nor this model's ops= "
+                f"has; those offer {', '.join(offered) or 'nothing'}"
+                f"{advice if self._copied else ''}"
             )
-        takes: dict[str, None] = {}
+        message, takes = str(error), dict[str, None]()
         for node in self.nodes:
             unique = rf"(?:{DOMAIN}:)?\b{re.escape(node.op_type)}\b"
             message, count = re.subn(unique, str(node.offer).replace("\\", r"\\"), message)

@@ -1,7 +1,7 @@
 """The native core. A call that says it blocks releases the GIL; the others return at once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,11 @@ ABI_VERSION: int
 LATENCY_BOUNDS: list[float]
 """The upper bound, in seconds, of each latency bucket but the last."""
 
-class Error(Exception): ...
+class Error(Exception):
+    fault: Literal["", "not implemented", "unknown op", "domain taken", "damaged"]
+    """Why ONNX Runtime refused a model, where that decides anything. Never read the message."""
+    op: str
+    """The unknown op."""
 
 def prepare_exit() -> None:
     """The interpreter is about to finalize: stop calling it, and let running work die quietly."""

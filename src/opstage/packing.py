@@ -99,7 +99,7 @@ def _states(model: ModelSource, bundles: list[Bundle], attempt: Attempt) -> dict
                 maker.make(graph.serialize(), None, sessions)
             except _core.Error as error:
                 # If it knows the op, another device may have it for these types.
-                if "Could not find an implementation" not in str(error):
+                if error.fault != "not implemented":
                     raise
         stateful = (n for n in registry.nodes if getattr(n.offer.op, "has_state", False))
         return {node.path: _serialize(node) for node in stateful}

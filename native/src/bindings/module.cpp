@@ -3,6 +3,7 @@
 #include "bindings/arrays.hpp"
 #include "bindings/gpu_tensor.hpp"
 #include "bindings/python.hpp"
+#include "ort/prose.hpp"
 
 namespace opstage {
 
@@ -41,6 +42,7 @@ NB_MODULE(_core, module) {
 
   PyObject* error = PyErr_NewException("opstage._core.Error", nullptr, nullptr);
   module.attr("Error") = nb::borrow(error);
+  for (const char* field : {"fault", "op"}) nb::setattr(error, field, nb::str(""));
   nb::register_exception_translator(
       [](const std::exception_ptr& thrown, void* type) {
         try {
@@ -50,6 +52,10 @@ NB_MODULE(_core, module) {
           const bool memory = failure.kind == Error::Kind::memory;
           const nb::handle kind = memory ? PyExc_MemoryError : static_cast<PyObject*>(type);
           const nb::object raised = kind(lenient_text(failure.what()));
+          if (const auto* engines = dynamic_cast<const ort::prose::Failure*>(&failure)) {
+            raised.attr("fault") = engines->fault;
+            raised.attr("op") = lenient_text(engines->op);
+          }
           if (failure.cause)
             PyException_SetCause(raised.ptr(), shared(failure.cause).inc_ref().ptr());
           PyErr_SetObject(kind.ptr(), raised.ptr());

@@ -7,6 +7,7 @@
 
 #define OPSTAGE_ORT_SLOTS(X)                                                                      \
   X(0, CreateStatus, OrtStatus*, (int, const char*))                                              \
+  X(1, GetErrorCode, int, (const OrtStatus*))                                                     \
   X(2, GetErrorMessage, const char*, (const OrtStatus*))                                          \
   X(7, CreateSession, OrtStatus*,                                                                 \
     (const OrtEnv*, const char*, const OrtSessionOptions*, OrtSession**))                         \

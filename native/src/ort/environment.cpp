@@ -64,7 +64,7 @@ OrtEnv* create(int threads) {
 void check(OrtStatus* status) {
   if (!status) return;
   const Owned<OrtStatus> owned(status, api.ReleaseStatus);
-  throw Error(prose::plain(api.GetErrorMessage(status)));
+  throw prose::Failure(api.GetErrorCode(status), api.GetErrorMessage(status));
 }
 
 Environment::Environment(const std::string& library, int wanted) {
