@@ -11,7 +11,10 @@ LAYERS = ("actors", "device", "loader")
 ORDER = {
     "": "_core errors text < values < options < device loader < actors < *",
     "loader": "files together < documents build graph < libraries proof < packages < ops < static",
-    "device": "cpus stats values < batching ort < cuda resources < backends",
+    "device": "cpus stats traces values < batching ort < cuda resources < backends",
+    "actors": "events options < base spec < loader pause < device < static < executor < isolation"
+    " < versions < model",
+    "actors/isolation": "wire < host worker",
 }
 """The parts of each package, lowest first. A part may import only from those before a "<" that is
 before it. "*" stands for all the others, which count as one part."""
@@ -80,6 +83,10 @@ def test_imports_point_down():
     assert list(upward_imports(ROOT)) == []
 
 
+def test_includes_point_down():
+    assert list(upward_includes(ROOT)) == []
+
+
 @pytest.mark.parametrize(
     ("file", "line", "fault"),
     [
@@ -88,6 +95,7 @@ def test_imports_point_down():
         ("loader/x.py", "from opstage.loader import files", "imports loader.files"),
         ("device/ort/x.py", "def f(): from opstage.loader import files", "imports loader"),
         ("actors/base/x.py", "from opstage import Model", "imports Model"),
+        ("actors/isolation/host/x.py", "import opstage.actors.isolation.worker", "worker"),
         ("native/src/memory/x.hpp", '#include "ops/node.hpp"', "includes ops"),
         ("native/src/base/x.hpp", '#include "../ops/node.hpp"', "includes .."),
         ("native/src/ops/x.hpp", "struct OrtValue;", "names OrtValue"),
@@ -98,7 +106,7 @@ def test_the_check_finds_what_points_up(tmp_path, file, line, fault):
     for folder in *LAYERS, "src", "native/src":
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "__init__.py").touch()
-    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_text(line)
     (found,) = *upward_imports(tmp_path), *upward_includes(tmp_path)
     assert found.endswith(fault)
