@@ -114,7 +114,7 @@ class KernelSet:
         tables = defaultdict(list)
         for found, op in self._prepared.ops:
             for node in found.nodes:
-                tables[node.path].append((found.kernel.signature.tensors(), op))
+                tables[node.path].append((found.kernel.call.tensors(), op))
         for node in self._nodes:
             if node.offer.digest:
                 node.native.set_kernels(tables[node.path])

@@ -151,7 +151,7 @@ def _report(
         for path in answer.selected:
             users.setdefault(path, set()).add(name)
     for kernel in kernels:
-        entry = Selected(kernel.path, kernel.signature, sorted(users.get(kernel.path, ())))
+        entry = Selected(kernel.path, kernel.call, sorted(users.get(kernel.path, ())))
         if entry.models:
             report.selected.append(entry)
         elif kernel.path in faults:

@@ -68,7 +68,7 @@ class Kernel(msgspec.Struct, frozen=True):
     """A kernel that is intact, and that this machine can run."""
 
     path: str
-    signature: OpCall
+    call: OpCall
     libraries: tuple[str, ...]
     data: bytes
 
@@ -153,7 +153,7 @@ def match(
     matches, rejected = [], []
     first: dict[bytes, Kernel] = {}
     for kernel in kernels:
-        call = kernel.signature
+        call = kernel.call
         if not (candidates := by_op.get((call.domain, call.name))):
             continue
         library = libraries[candidates[0][0].offer.digest or ""]

@@ -30,6 +30,7 @@ from opstage.device.stats import MemoryStats
 from opstage.errors import ClosedError, LoadError, as_answer, is_shortage
 from opstage.model import Model
 from opstage.options import PluggableAllocator, seconds, whole_number
+from opstage.text import readable
 from opstage.tracing import trace
 
 MAX_THREADS = 1024
@@ -129,7 +130,7 @@ class Runtime:
         return name in self._models or name in self._loading
 
     def _free_name(self, stem: str) -> str:
-        name = stem = _encodable(stem)
+        name = stem = readable(stem)
         while self._taken(name):
             name = f"{stem}-{next(self._suffixes)}"
         return name
@@ -139,7 +140,7 @@ class Runtime:
             raise TypeError(f"name must be a string, got {name!r}")
         if not name:
             raise ValueError("name is empty; leave it out to have one chosen")
-        if _encodable(name) != name:
+        if readable(name) != name:
             raise ValueError(f"name {name!r} is not valid Unicode")
         if self._taken(name):
             raise ValueError(f"a model is already named {name!r}; swap it, or choose another name")
@@ -148,10 +149,6 @@ class Runtime:
     def _forget(self, model: Model) -> None:
         if self._models.get(model.name) is model:
             del self._models[model.name]
-
-
-def _encodable(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
 
 
 @asynccontextmanager

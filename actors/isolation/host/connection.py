@@ -20,7 +20,7 @@ from opstage.actors.isolation.host.launch import Launch
 from opstage.actors.isolation.host.process import Process
 from opstage.actors.isolation.host.replay import Replay
 from opstage.actors.isolation.wire import protocol
-from opstage.actors.isolation.wire.failures import printable, rebuild
+from opstage.actors.isolation.wire.failures import rebuild
 from opstage.actors.isolation.wire.link import Link, socket_pair
 from opstage.actors.isolation.wire.segments import Blocks, Segment
 from opstage.actors.isolation.wire.tagged import Value, unpack
@@ -28,6 +28,7 @@ from opstage.actors.spec import ModelSpec
 from opstage.device.stats import ModelStats
 from opstage.device.values.requests import Checked, write_targets
 from opstage.errors import LoadError, OverloadedError, RunError, is_shortage
+from opstage.text import readable
 from opstage.values import Outputs, Signature
 
 R = TypeVar("R")
@@ -178,7 +179,7 @@ class Connection:
         if not self.stopping:
             self.stopping = True
             if self.ready_at:
-                self._link.send(protocol.Stop(printable(reason)))
+                self._link.send(protocol.Stop(readable(reason)))
             else:
                 self.process.kill()
 

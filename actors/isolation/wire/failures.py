@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from opstage.text import readable
+
 _MAX_CAUSES = 8
 
 _Plain = str | int | float | bool | None
@@ -26,7 +28,7 @@ def describe(error: BaseException, depth: int = 0) -> Failure:
     """A cause takes its traceback along as a note, since frames cannot cross."""
     text, arguments = "", None
     with suppress(Exception):
-        text = printable(str(error))
+        text = readable(str(error))
         arguments = list(error.__reduce__()[1])
     notes = [str(note) for note in getattr(error, "__notes__", ())]
     if depth and error.__traceback__:
@@ -39,7 +41,7 @@ def describe(error: BaseException, depth: int = 0) -> Failure:
         text,
         arguments if arguments is not None and all(map(_is_plain, arguments)) else [text],
         {name: value for name, value in vars(error).items() if _is_plain(value)},
-        [printable(note) for note in notes],
+        [readable(note) for note in notes],
         None if cause is None else describe(cause, depth + 1),
     )
 
@@ -54,10 +56,6 @@ def rebuild(failure: Failure, stand_in: type[Exception]) -> Exception:
     if failure.cause:
         error.__cause__ = rebuild(failure.cause, RuntimeError)
     return error
-
-
-def printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _same(failure: Failure) -> Exception | None:
@@ -80,5 +78,5 @@ def _is_plain(value: object) -> bool:
     if type(value) is int:
         return value.bit_length() < 64
     if type(value) is str:
-        return value == printable(value)
+        return value == readable(value)
     return value is None or type(value) in (float, bool)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from opstage.actors.isolation.wire.failures import printable
+from opstage.text import readable
 
 _FIELDS = (
     "levelname pathname filename module lineno funcName created msecs process thread threadName"
@@ -42,8 +42,8 @@ def forward(levels: dict[str, int], title: str, send: Callable[[Record], None]) 
         def emit(self, record: logging.LogRecord) -> None:
             try:
                 fields = {name: getattr(record, name) for name in _FIELDS} | {"processName": title}
-                fields = {k: printable(v) if isinstance(v, str) else v for k, v in fields.items()}
-                send(Record(record.name, record.levelno, printable(self.format(record)), fields))
+                fields = {k: readable(v) if isinstance(v, str) else v for k, v in fields.items()}
+                send(Record(record.name, record.levelno, readable(self.format(record)), fields))
             except Exception:
                 self.handleError(record)
 

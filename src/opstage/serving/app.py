@@ -23,11 +23,11 @@ from opstage.serving.transport import (
     JSON,
     Answer,
     json_answer,
-    printable,
     read_body,
     send_answer,
     size_header,
 )
+from opstage.text import readable
 
 MAX_BODY_SIZE = 64 << 20
 CANCELS_ITSELF = "opstage.cancels"
@@ -182,7 +182,7 @@ class App:
         runtime, entries = self._open(), []
         on_disk = await self.folder.names() if self.folder else []
         for name in sorted({*runtime, *on_disk}):
-            entry = {"name": printable(name), "state": "UNAVAILABLE"}
+            entry = {"name": readable(name), "state": "UNAVAILABLE"}
             reason = self.folder.problems.get(name, "") if self.folder else ""
             if name in runtime:
                 entry["version"] = str(runtime[name].version)
@@ -191,7 +191,7 @@ class App:
             else:
                 reason = reason or "unloaded"
             if entry["state"] == "READY" or not only_ready:
-                entries.append(entry | {"reason": printable(reason)})
+                entries.append(entry | {"reason": readable(reason)})
         return json_answer(entries)
 
     async def _load(self, scope: Scope, receive: Receive, name: str) -> Answer:
@@ -282,7 +282,7 @@ def _refusal(error: Exception) -> Answer:
     else:
         log.error("a request failed", exc_info=error)
         status, message = 500, f"the server failed with {type(error).__name__}; see its log"
-    answer = json_answer({"error": printable(message)}, status)
+    answer = json_answer({"error": readable(message)}, status)
     answer.headers.extend((key.encode(), value.encode()) for key, value in headers.items())
     return answer
 

@@ -17,6 +17,7 @@ from opstage.loader.libraries.bundle import read_bundle
 from opstage.loader.packages.package import is_package
 from opstage.runtime import Runtime
 from opstage.serving.config import Config, read_config
+from opstage.text import readable
 
 SUFFIXES = (".onnx", ".opstage")
 
@@ -150,7 +151,7 @@ class _Reading:
         if others:
             both = " and ".join(self._name + suffix for suffix in SUFFIXES)
             raise LoadError(f"the folder has both {both}; remove or rename one")
-        if self._name != self._name.encode(errors="replace").decode():
+        if self._name != readable(self._name):
             raise LoadError("its file's name is not UTF-8; rename it")
         config = read_config(Path(toml))
         for library in config.options.libraries:

@@ -26,11 +26,6 @@ def json_answer(value: Any, status: int = 200) -> Answer:
     return Answer(status, msgspec.json.encode(value), [JSON])
 
 
-def printable(text: str) -> str:
-    """A path that is not UTF-8 leaves surrogates in a message, and JSON cannot hold them."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 async def send_answer(send: Send, answer: Answer) -> None:
     body, headers, at = answer.body, answer.headers, 0
     headers.append((b"content-length", b"%d" % len(body)))
