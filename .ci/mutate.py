@@ -57,6 +57,16 @@ MUTATIONS = {
         {"hashlib.sha256(data).hexdigest() != manifest.sha256": "False"},
         "tests/loader/static/test_reselect.py -k rejected",
     ),
+    "skip the digest check: a stored tensor": Mutation(
+        "loader/store/blobs.py",
+        {"path.name.endswith(xxh3_64_hexdigest(blob.view()))": "True"},
+        "tests/loader/store/test_cache.py -k damaged_file",
+    ),
+    "skip the digest check: a model's files, if their times are the same": Mutation(
+        "loader/graph/digests.py",
+        {"checksum.update(block)": "pass"},
+        "tests/loader/store/test_cache.py -k every_time",
+    ),
     "share a registry": Mutation(
         "loader/ops/registry.py",
         {

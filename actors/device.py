@@ -22,6 +22,7 @@ from opstage.device.stats import MemoryStats
 from opstage.device.traces import MAX_SPANS, Track
 from opstage.errors import LoadError, LoadTimeoutError
 from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
+from opstage.loader.store.store import Store
 from opstage.options import PluggableAllocator
 
 _STREAM_EVENTS = {
@@ -314,7 +315,9 @@ class Services(NamedTuple):
     context: DeviceContext
 
 
-async def start_services(supervisor: Supervisor, settings: DeviceSettings) -> Services:
-    await supervisor.start(loader := Loader(supervisor))
+async def start_services(
+    supervisor: Supervisor, settings: DeviceSettings, store: Store | None = None
+) -> Services:
+    await supervisor.start(loader := Loader(supervisor, store))
     context = await supervisor.start(device := Device(supervisor, loader, settings))
     return Services(supervisor, loader, device, context)

@@ -1,7 +1,13 @@
-"""The loader: one attempt for each digest however many wait for it, and leases on the result."""
+"""The loader: one attempt for each digest however many wait for it, and leases on the result.
+
+It also owns the store of weights, and the leases on that.
+"""
 
 import itertools
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 import msgspec
@@ -10,10 +16,12 @@ from opstage import _core
 from opstage.actors.base.actor import Actor, Message, Reply, handles
 from opstage.actors.base.supervisor import Supervisor
 from opstage.actors.events import LibraryLoaded, LibraryUnloaded
-from opstage.errors import LoadError
+from opstage.errors import ClosedError, LoadError
 from opstage.loader.libraries.bundle import Bundle
 from opstage.loader.libraries.library import Key, OpenLibrary, key_of, open_library, resident
 from opstage.loader.libraries.probe import Attempt
+from opstage.loader.store.cache import Cache
+from opstage.loader.store.store import Store, WeightLease, weigh
 
 
 class Lease(msgspec.Struct, frozen=True):
@@ -45,6 +53,22 @@ class ReleaseLease(Message[None], frozen=True):
 
 class ListLibraries(Message[list[LibraryInfo]], frozen=True):
     pass
+
+
+class AcquireWeights(Message[WeightLease], frozen=True):
+    """An empty lease, for a load to fill on its thread."""
+
+
+class ReleaseWeights(Message[None], frozen=True):
+    """Answered once whatever no other lease holds has been freed. Idempotent."""
+
+    lease: WeightLease
+
+
+class Weigh(Message[int], frozen=True):
+    """The bytes that these models have in memory, or would if awake. Shared bytes count once."""
+
+    leases: Collection[WeightLease]
 
 
 class _Left(Message[None], frozen=True):
@@ -88,8 +112,10 @@ class Loader(Actor):
 
     vital = True
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, store: Store | None = None) -> None:
         super().__init__(supervisor, "the loader")
+        self._store = store or Store(Cache.from_environment())
+        self._weights: set[WeightLease] = set()
         self._entries: dict[Key, _Entry] = {}
         self._stayed: dict[Key, str] = {}
         """The name of each library that was still in the process after it was closed."""
@@ -105,6 +131,29 @@ class Loader(Actor):
             self._emptied = anyio.Event()
             with anyio.CancelScope(deadline=self.supervisor.deadline()):
                 await self._emptied.wait()
+        # Quarantined sessions have references of their own here too.
+        if left := [lease for lease in self._weights if lease.revoke()]:
+            released = self.supervisor.in_thread(partial(_release_all, left), patient=True)
+            with anyio.CancelScope(deadline=self.supervisor.deadline()), suppress(ClosedError):
+                await self.supervisor.wait(released)
+
+    @handles(AcquireWeights)
+    def _acquire_weights(self, _: AcquireWeights, reply: Reply[WeightLease]) -> None:
+        self._weights.add(lease := WeightLease(self._store))
+        reply.on_abandon = lambda: self.tell(ReleaseWeights(lease))
+        reply.resolve(lease)
+
+    @handles(ReleaseWeights)
+    def _release_weights(self, message: ReleaseWeights, reply: Reply[None]) -> None:
+        self._weights.discard(message.lease)
+        if message.lease.revoke():
+            self.supervisor.in_thread(message.lease.release, reply, patient=True)
+        else:
+            reply.resolve(None)
+
+    @handles(Weigh)
+    def _weigh(self, message: Weigh, reply: Reply[int]) -> None:
+        reply.resolve(weigh(message.leases))
 
     @handles(AcquireLibrary)
     def _acquire(self, message: AcquireLibrary, reply: Reply[Lease]) -> None:
@@ -221,6 +270,11 @@ class Loader(Actor):
         outcome = self.supervisor.in_thread(lambda: held.close(entry.keep_loaded), patient=True)
         outcome.wake = lambda: self.tell(_Closed(entry, outcome))
         entry.closing = True
+
+
+def _release_all(leases: Collection[WeightLease]) -> None:
+    for lease in leases:
+        lease.release()
 
 
 def _copy_of(error: BaseException, bundle: Bundle) -> LoadError:

@@ -59,7 +59,7 @@ def _try_session(environment: _core.Environment, backend: _core.Backend, ordinal
     default_stream = GpuStream(backend, ordinal, 1)  # CU_STREAM_LEGACY
     maker = SessionMaker(environment, 1, SessionOptions(), False, (), (), default_stream)
     sessions: list[_core.Session] = []
-    maker.make(parser.parse_model(_TRIAL).SerializeToString(), None, sessions)
+    maker.make(parser.parse_model(_TRIAL).SerializeToString(), sessions)
     sessions.pop().close()
 
 

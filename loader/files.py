@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, NamedTuple
 
 from opstage.errors import LoadError
 
@@ -41,20 +41,35 @@ _scratch: set[Path] = set()
 os.register_at_fork(after_in_child=_scratch.clear)  # They are the parent's to remove.
 
 
+class Region(NamedTuple):
+    """Some of a file, for as long as that is as it was."""
+
+    path: str
+    start: int
+    size: int
+    stamp: tuple[int, ...]
+
+
+Content = str | bytes | Region
+"""A path, the bytes themselves, or a part of a file."""
+
+
 class Reader:
     """Random access to an open file or to bytes. `name` is how errors speak of it."""
 
-    def __init__(self, name: str, content: int | bytes, size: int) -> None:
+    def __init__(self, name: str, content: int | bytes, size: int, start: int = 0) -> None:
         self.name = name
         self.size = size
+        self.descriptor = content if isinstance(content, int) else None
         self._content = content
+        self._start = start
 
     def read(self, start: int, end: int) -> bytes:
         """Exactly these bytes, which must lie within `size`."""
         if isinstance(self._content, bytes):
             return self._content[start:end]
         try:
-            data = os.pread(self._content, end - start, start)
+            data = os.pread(self._content, end - start, self._start + start)
         except OSError as error:
             raise LoadError(f"{self.name} cannot be read: {error.strerror}") from error
         if len(data) != end - start:
@@ -65,6 +80,13 @@ class Reader:
         """The same bytes, in pieces small enough to copy while holding the GIL."""
         for at in range(start, end, _BLOCK):
             yield self.read(at, min(at + _BLOCK, end))
+
+    def version(self) -> str:
+        """Changes when the file does, as far as the system can tell. Empty for bytes."""
+        if self.descriptor is None:
+            return ""
+        changed = os.fstat(self.descriptor).st_ctime_ns
+        return ":".join(map(str, (*stamp_of(self.descriptor), changed, self._start, self.size)))
 
     def sha256(self, copy_to: IO[bytes] | None = None) -> str:
         digest = hashlib.sha256()
@@ -86,10 +108,17 @@ class Reader:
 
 
 @contextmanager
-def open_reader(name: str, content: str | bytes) -> Iterator[Reader]:
+def open_reader(name: str, content: Content) -> Iterator[Reader]:
     """Open a path or bytes. Leaving the block fails if the file was written to meanwhile."""
     if isinstance(content, bytes):
         yield Reader(name, content, len(content))
+        return
+    if isinstance(content, Region):
+        with open_reader(name, content.path) as whole:
+            assert whole.descriptor is not None
+            if stamp_of(whole.descriptor) != content.stamp:
+                raise _changed(name)
+            yield Reader(name, whole.descriptor, content.size, content.start)
         return
     try:
         fd = os.open(content, os.O_RDONLY | os.O_NONBLOCK)  # A pipe would block for a writer.
@@ -109,6 +138,12 @@ def open_reader(name: str, content: str | bytes) -> Iterator[Reader]:
             raise _changed(name)
     finally:
         os.close(fd)
+
+
+def stamp_of(descriptor: int) -> tuple[int, ...]:
+    """Which file this is, and which version of it as far as the system can tell."""
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _changed(name: str) -> LoadError:

@@ -1,73 +1,260 @@
-"""Put one version of a model together from its graph and its ops. Runs on a thread."""
+"""Put one version of a model together from its graph and its ops. Runs on a thread.
 
+A load first looks for the model's `Plan` in the cache, and otherwise works it out. Either way the
+sessions are made from the plan alone, so the answers do not depend on what the cache had.
+"""
+
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 from onnx import ModelProto
 
 from opstage import _core
 from opstage.actors.device import DeviceContext
+from opstage.actors.executor.plan import Evidence, Plan, keep, known_evidence, plan_key
 from opstage.actors.loader import Lease
 from opstage.actors.spec import ModelSpec
 from opstage.device.ort.session_types import session_signature
-from opstage.device.ort.sessions import SHARE_WEIGHTS_FROM, SessionMaker
-from opstage.device.resources import Resources
+from opstage.device.ort.sessions import Optimised, SessionMaker, can_share_packs
+from opstage.device.resources import Resources, free
 from opstage.errors import LoadError
+from opstage.loader.graph.copy import Graph, open_graph, writing
+from opstage.loader.graph.digests import Sighting
 from opstage.loader.graph.nodes import in_place_pairs
+from opstage.loader.graph.program import PLACEHOLDER, Program, as_it_is, optimise
 from opstage.loader.graph.shapes import read_signature
 from opstage.loader.ops.registry import DOMAIN, BoundNode, Registry
 from opstage.loader.proof.verdict import CustomOp, Verdict, check_batchable
+from opstage.loader.store.store import MissingBlobError, WeightLease
 from opstage.options import Batching
 from opstage.values import Signature
 
+OPTIMISE_FROM = 1 << 20
+"""Below this many bytes of weights, each session optimises the graph and has a copy of them."""
+
+_log = logging.getLogger("opstage")
+
 
 class Assembly(msgspec.Struct, frozen=True):
-    signature: Signature
+    plan: Plan
     nodes: list[BoundNode]
-    in_place: set[tuple[str, str]]
-    """Each output that the graph may write over an input, with that input."""
-    verdict: Verdict | None
-    """On its batching, if it has any."""
+    evidence: Evidence
 
 
-def assemble(
-    spec: ModelSpec, leases: Sequence[Lease], device: DeviceContext, resources: Resources
-) -> Assembly:
-    """Fill in the resources. After this, the model's files are never read again."""
-    # A lease's own bundle has the name by which the runtime first met those bytes.
-    libraries = zip(spec.bundles, (lease.handle for lease in leases), strict=True)
-    registry = Registry(libraries, spec.options.classes)
-    try:
-        resources.open()
-    except _core.Error as error:
-        raise LoadError(f"cannot load model {spec.source.label!r}: {error}") from None
-    abandoned, shapes = resources.ending.is_set, spec.options.static_shapes
-    with registry.open_graph(
-        device.environment, spec.source, resources.nodes, abandoned, spec.states, shapes
-    ) as graph:
-        proto = graph.proto
-        resources.weight_bytes = graph.weight_bytes
-        maker = SessionMaker(
-            device.environment,
-            device.settings.threads,
-            spec.options.session,
-            shapes is not None,
-            resources.nodes,
-            [handle for _, handle in registry.ort_libraries],
-            resources.gpu,
+class Assembler:
+    """Each object does one of `load`, `recall` and `wake`. None reads the model's files again."""
+
+    def __init__(
+        self, spec: ModelSpec, leases: Sequence[Lease], weights: WeightLease, context: DeviceContext
+    ) -> None:
+        self._spec, self._weights, self._context = spec, weights, context
+        self._label = spec.source.label
+        # A lease's own bundle has the name by which the runtime first met those bytes.
+        libraries = zip(spec.bundles, (lease.handle for lease in leases), strict=True)
+        self._registry = Registry(libraries, spec.options.classes)
+
+    def load(self, resources: Resources, *, to_sleep: bool = False) -> Assembly:
+        """Fill in the resources. With `to_sleep`, the lease keeps all that `wake` will need."""
+        with self._registry.explaining(self._label), writing(self._label):
+            self._registry.check(self._context.environment)
+            resources.open()
+            plan = self._load(resources, to_sleep)
+            if plan.weight_bytes >= OPTIMISE_FROM:
+                _core.trim_heap()
+            if not to_sleep:
+                # A session that is made later opens these.
+                program = plan.program
+                opened = {program.graph, *program.files} if program.optimised else ()
+                self._weights.keep_only(opened if program.files else ())
+                plan = msgspec.structs.replace(plan, program=Program(), nodes=[])
+            return self._start(plan, resources)
+
+    def recall(self) -> Plan | None:
+        """The plan from the cache, ready for `wake`. No session is made, and no op set up."""
+        with writing(self._label):
+            seen = Sighting(self._spec.source, self._weights.cache)
+            if (digest := seen.digest) is None:
+                if self._weights.cache.root is None:
+                    return None
+                with open_graph(self._spec.source, self._weights) as graph:
+                    seen.remember(graph, digest := graph.digest())
+            if plan := self._weights.cache.read(self._key(digest), Plan):
+                with suppress(MissingBlobError):
+                    self._size_up(plan.program)
+                    return keep(plan, self._weights)
+            return None
+
+    def wake(self, plan: Plan, resources: Resources) -> Assembly:
+        """Fill in the resources from the store. `WeightLease.unmap` follows their shutdown."""
+        with self._registry.explaining(self._label), writing(self._label):
+            resources.open()
+            if not self._follow(plan, resources):
+                raise LoadError(
+                    f"the ops of model {self._label!r} give other shapes than they did when it was "
+                    "loaded; load it again"
+                )
+            return self._start(plan, resources)
+
+    def _load(self, resources: Resources, to_sleep: bool) -> Plan:
+        source, weights = self._spec.source, self._weights
+        seen = Sighting(source, weights.cache)
+        if seen.digest and (plan := self._from_cache(self._key(seen.digest), resources, to_sleep)):
+            return plan
+        with open_graph(source, weights) as graph:
+            key = ""
+            if weights.cache.root and (to_sleep or self._spec.options.batching or not graph.small):
+                key = self._key(digest := graph.digest())
+                if digest != seen.digest:
+                    seen.remember(graph, digest)
+                    if plan := self._from_cache(key, resources, to_sleep):
+                        return plan
+            plan = self._work_out(graph, resources, key, True)
+        if plan is None:
+            with open_graph(source, weights) as graph:
+                plan = self._work_out(graph, resources, key and self._key(graph.digest()), False)
+        assert plan
+        if plan.key:
+            weights.cache.write(
+                plan.key, plan, {name: weights.folder / name for name in plan.blobs}
+            )
+        return keep(plan, weights) if to_sleep else plan
+
+    def _key(self, digest: str) -> str:
+        return plan_key(digest, self._spec, self._registry, self._context)
+
+    def _from_cache(self, key: str, resources: Resources, to_sleep: bool) -> Plan | None:
+        if not (plan := self._weights.cache.read(key, Plan)):
+            return None
+        kept = self._weights.kept
+        try:
+            if self._follow(plan, resources):
+                return keep(plan, self._weights) if to_sleep else plan
+        except (MissingBlobError, _core.Error) as error:
+            _log.debug("the cache is of no use to model %r: %s", self._label, error)
+        self._undo(resources)
+        self._weights.keep_only(kept)
+        return None
+
+    def _follow(self, plan: Plan, resources: Resources) -> bool:
+        """Set up the ops and make the sessions. False if the ops have changed their minds."""
+        self._fetch(plan.program)
+        states, abandoned = self._spec.states, resources.ending.is_set
+        self._registry.restore(
+            self._label, self._weights, plan.nodes, states, resources.nodes, abandoned
         )
-        share = proto is not None and graph.weight_bytes >= SHARE_WEIGHTS_FROM
-        maker.make(graph.serialize(), (lambda: graph.folder) if share else None, resources.sessions)
-        signature = session_signature(
-            resources.sessions[0], read_signature(proto) if proto else None
+        self._make_sessions(plan.program, resources)
+        return resources.sessions[0].inferred() == plan.inferred
+
+    def _work_out(
+        self, graph: Graph, resources: Resources, key: str, may_optimise: bool
+    ) -> Plan | None:
+        """None if ONNX Runtime saved an optimised graph that it then cannot load."""
+        spec, registry, proto = self._spec, self._registry, graph.proto
+        nodes = registry.bind(
+            graph, spec.states, resources.nodes, resources.ending.is_set, spec.options.static_shapes
         )
-        resources.start(signature, maker)
+        maker, program = self._maker(resources), None
+        large = not graph.small and graph.weight_bytes >= OPTIMISE_FROM
+        if may_optimise and proto and large and maker.can_save:
+            needed = {name for node in nodes for name in node.blobs}
+            program = optimise(graph, maker.save_optimised, needed)
+        program = program or as_it_is(graph)
+        try:
+            self._fetch(program, checked=True)
+            self._make_sessions(program, resources)
+        except _core.Error as error:
+            if not program.optimised:
+                raise
+            _log.debug("the optimised graph of model %r does not load: %s", self._label, error)
+            self._undo(resources)
+            self._weights.keep_only(())
+            return None
+        session = resources.sessions[0]
+        signature = session_signature(session, read_signature(proto) if proto else None)
         batching = spec.options.batching
         verdict = _verdict(proto, signature, batching, registry) if batching else None
-        if share:
-            _core.trim_heap()
         in_place = in_place_pairs(proto) if proto else set()
-        return Assembly(signature, registry.nodes, in_place, verdict)
+        return Plan(
+            program,
+            nodes,
+            signature,
+            graph.weight_bytes,
+            in_place,
+            verdict,
+            session.inferred(),
+            key,
+        )
+
+    def _fetch(self, program: Program, checked: bool = False) -> None:
+        """Have all its blobs at hand and sound, before any op is set up for them."""
+        for name in (program.graph, *program.files) if program.files else ():
+            self._weights.keep(name, check=not checked)
+        for weight in program.weights:
+            self._weights.map(weight.blob)
+        if program.graph and not program.files:
+            self._weights.map(program.graph)
+
+    def _make_sessions(self, program: Program, resources: Resources) -> None:
+        weights, maker = self._weights, self._maker(resources)
+        self._size_up(program)
+        optimised = None
+        if program.optimised:
+            family = weights.join(self._context.environment) if weights.packed_sizes else None
+            lent = [
+                (
+                    w.name,
+                    w.type,
+                    w.shape,
+                    weights.map(w.blob),
+                    bool(w.packing),
+                    bool(family and w.packing and w.packing not in family.sizes),
+                )
+                for w in program.weights
+            ]
+            optimised = Optimised(lent, family.packs if family else None, PLACEHOLDER.parent)
+        if program.files:
+            maker.make(weights.folder / program.graph, resources.sessions, optimised)
+        else:
+            model = weights.map(program.graph) if program.graph else program.small
+            maker.make(model, resources.sessions, optimised)
+
+    def _size_up(self, program: Program) -> None:
+        """Tell the lease what the sessions will have in memory, and which of that can be shared."""
+        shares = can_share_packs(self._context.environment, program.packers)
+        packed = {w.packing: w.size for w in program.weights if w.packing}
+        lent = {w.blob for w in program.weights}
+        self._weights.plain_sizes = {w.blob: w.size for w in program.weights if not w.packing}
+        self._weights.packed_sizes = packed if shares else {}
+        self._weights.own_size = (
+            program.size
+            + sum(size for name, size in program.files.items() if name not in lent)
+            + (0 if shares else sum(packed.values()))
+        )
+
+    def _maker(self, resources: Resources) -> SessionMaker:
+        options = self._spec.options
+        return SessionMaker(
+            self._context.environment,
+            self._context.settings.threads,
+            options.session,
+            options.static_shapes is not None,
+            resources.nodes,
+            [handle for _, handle in self._registry.ort_libraries],
+            resources.gpu,
+        )
+
+    def _undo(self, resources: Resources) -> None:
+        free(resources.sessions, resources.nodes)
+        self._registry.nodes.clear()
+        self._weights.unmap()
+
+    def _start(self, plan: Plan, resources: Resources) -> Assembly:
+        resources.weight_bytes = plan.weight_bytes
+        resources.start(plan.signature, self._maker(resources))
+        evidence = known_evidence(plan, self._context, self._weights)
+        return Assembly(plan, self._registry.nodes, evidence)
 
 
 def _verdict(

@@ -13,11 +13,18 @@ from opstage._core import Request
 from opstage.actors.base.actor import Reply, handles
 from opstage.actors.device import GetMemoryStats, OpenResources, Services, ShutDown
 from opstage.actors.events import ModelQuarantined, ModelUnloaded
-from opstage.actors.executor.assembly import Assembly, assemble
+from opstage.actors.executor.assembly import Assembler, Assembly
 from opstage.actors.executor.executor import Executor, Progress
 from opstage.actors.executor.messages import Distrust, GetOverdue, GetStats, Run
+from opstage.actors.executor.plan import note_evidence
 from opstage.actors.executor.trial import Trial
-from opstage.actors.loader import AcquireLibrary, Lease, ReleaseLease
+from opstage.actors.loader import (
+    AcquireLibrary,
+    AcquireWeights,
+    Lease,
+    ReleaseLease,
+    ReleaseWeights,
+)
 from opstage.actors.spec import ModelSpec
 from opstage.actors.static.kernel_set import KernelSet
 from opstage.actors.static.messages import (
@@ -32,6 +39,7 @@ from opstage.device.stats import MemoryStats, ModelStats, core_stats
 from opstage.device.values.requests import Checked, check_request
 from opstage.errors import ClosedError
 from opstage.loader.static.profile import Profile, collect
+from opstage.loader.store.store import WeightLease
 from opstage.values import Outputs
 
 
@@ -43,6 +51,7 @@ class LocalExecutor(Executor):
         super().__init__(services, spec)
         self._resources: Resources | None = None
         self._leases: list[Reply[Lease]] = []
+        self._weights: WeightLease | None = None
         self._kernels = KernelSet(services, self)
         self._trial: Trial | None = None
         self._checked: Counter[str] = Counter()
@@ -55,19 +64,29 @@ class LocalExecutor(Executor):
         self._core = resources.core
         self.try_start = self._core.try_start  # type: ignore[assignment, method-assign]
         leases = await self._acquire_libraries()
-        load = partial(assemble, self.spec, leases, self._services.context, resources)
-        self._assembly = await self.supervisor.offload(partial(resources.fill, load))
-        self.signature = self._assembly.signature
+        self._weights = weights = await self._services.loader.ask(AcquireWeights())
+        spec, context = self.spec, self._services.context
+        self._assembly = await self.supervisor.offload(
+            partial(
+                resources.fill, lambda: Assembler(spec, leases, weights, context).load(resources)
+            )
+        )
+        plan = self._assembly.plan
+        self.signature = plan.signature
         # Share the libraries' bytes with the loader.
         bundles = tuple(lease.bundle for lease in leases)
         self.spec = msgspec.structs.replace(self.spec.without_graph(), bundles=bundles)
         self._kernels.serve(self._assembly.nodes, bundles)
-        if verdict := self._assembly.verdict:
+        if verdict := plan.verdict:
             if resources.gpu:  # Its kernels change with the batch's size, and may round to TF32.
                 verdict = msgspec.structs.replace(verdict, coarse=True)
             self._trial = Trial(self, self._core, verdict)
             self._core.on_doubt = self._doubt
-            await self._trial.try_examples()
+            known = self._assembly.evidence
+            if (evidence := await self._trial.try_examples(known)) and not known:
+                await self.supervisor.offload(
+                    partial(note_evidence, plan, context, weights, evidence)
+                )
 
     async def tear_down(self) -> None:
         if self._resources is None:
@@ -81,13 +100,15 @@ class LocalExecutor(Executor):
         self.supervisor.events.emit(ModelQuarantined(self.spec.name, self.spec.version))
 
     async def _release(self, resources: Resources, released: anyio.Event) -> None:
-        """Streams, then sessions, ops and memory, and only then the libraries. Has no deadline."""
+        """Streams, then sessions, ops and memory, and only then the leases. Has no deadline."""
         name, version = self.spec.name, self.spec.version
         self._core.on_doubt = None
         with suppress(ClosedError):  # The runtime has closed around quarantined work.
             await self._services.device.ask(ShutDown(resources, name, version))
             self._pending.clear()
             self.__dict__.pop("_assembly", None)
+            if weights := self._weights:
+                await self._services.loader.ask(ReleaseWeights(weights))
             await self._kernels.close()
             while self._leases:
                 await self._services.loader.ask(ReleaseLease(self._leases.pop().value))
@@ -126,7 +147,7 @@ class LocalExecutor(Executor):
             run.inputs,
             run.outputs,
             run.into,
-            in_place=self._assembly.in_place,
+            in_place=self._assembly.plan.in_place,
             strict_dimensions=self._trial is not None,
             gpu=self._resources.gpu if self._resources and not self._trial else None,
         )

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from opstage import _core
 from opstage.actors.base.actor import Reply
 from opstage.actors.events import BatchingStopped
 from opstage.actors.executor.executor import Executor, Progress
+from opstage.actors.executor.plan import Evidence
 from opstage.device.batching.compare import COARSE, EXACT, INEXACT, difference, vary
 from opstage.device.batching.examples import SIZES, examples
 from opstage.device.batching.layout import Layout
@@ -41,9 +42,6 @@ _PADDINGS = 9, 1
 """How far past the longest row a round pads. The second is for a model that takes no more."""
 _SHORTAGES = OutOfMemoryError, OverloadedError
 """These say nothing of the model."""
-
-_Evidence = Literal["joining", "padding"] | None
-"""What a round has found safe. Padding includes joining."""
 
 
 class _Case(NamedTuple):
@@ -85,12 +83,18 @@ class Trial:
         if verdict.kind == "single":
             self._announce(verdict.output, verdict.cause, False)
 
-    async def try_examples(self) -> None:
-        """End the trial with made-up inputs, if the graph is sure to survive them."""
+    async def try_examples(self, known: Evidence = None) -> Evidence:
+        """End the trial with made-up inputs, if the graph is sure to survive them.
+
+        Returns what they showed, unless some found a fault. A later load gives that as `known`.
+        """
+        if known:
+            self._pass(known)
+            return known
         # A scale that is taken from the whole batch moves their answers more than real inputs'.
         for size in SIZES if self._verdict.harmless and not self._verdict.inexact else ():
             if not self._open:
-                return
+                return None
             plain, wide = await self._supervisor.offload(partial(self._examples, size))
             while self._open and plain:
                 try:
@@ -103,11 +107,13 @@ class Trial:
                         if not (found.args[2] and self._layout.may_have_mask):
                             raise
                         evidence = "joining"
-                    return self._pass(evidence)
+                    self._pass(evidence)
+                    return None if self.status.cause else evidence
                 except _core.Misfit as found:
                     self._stop(*found.args)
                 except TimeoutError:
-                    return
+                    return None
+        return None
 
     def offer(self, inputs: dict[str, Any]) -> None:
         """Copy the first rows of a request, and begin a round once enough different ones fit."""
@@ -175,7 +181,7 @@ class Trial:
         self.adopt(finding := BatchingStopped(spec.name, spec.version, output, cause, padding_only))
         self._supervisor.events.emit(finding)
 
-    def _pass(self, evidence: _Evidence) -> None:
+    def _pass(self, evidence: Evidence) -> None:
         status = self.status
         if status.state == "trial":
             status = replace(status, state="passed")
@@ -210,7 +216,7 @@ class Trial:
             self._rows.clear()
             self._executor.tell(Progress())
 
-    async def _round(self, rows: Sequence[_Case], made_up: bool = False) -> _Evidence:
+    async def _round(self, rows: Sequence[_Case], made_up: bool = False) -> Evidence:
         """Run these rows alone and in several batches, and see that no answer moves."""
         answers, quickest = [], _SLOW_SECONDS
         for row in rows:

@@ -3,10 +3,13 @@
 import importlib.util
 import logging
 import os
-from collections.abc import Callable, Sequence
+import re
+import sys
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from onnx import helper
 
@@ -16,13 +19,17 @@ from opstage.errors import LoadError
 from opstage.options import CPU_PROVIDER, DENORMAL_KEY, OPTIMIZATION_LEVELS, SessionOptions
 from opstage.values import TYPE_CODES, ValueInfo
 
-SHARE_WEIGHTS_FROM = 8 << 20
-"""Below this many bytes of weights, a second copy costs less than sharing them does."""
+if TYPE_CHECKING:
+    from opstage._core import _Weight
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _TENSORRT_PROVIDER = "TensorrtExecutionProvider"
+_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 _POOL_KEYS = (DENORMAL_KEY, "session.dynamic_block_base", "session.force_spinning_stop")
 """ONNX Runtime applies these to a session's own threads, and never to those that it shares."""
+
+_SHARES_PACKS_FROM = {"MatMulNBits": (1, 32), "QMoE": (sys.maxsize,), "QLinearConv": (sys.maxsize,)}
+"""The first version in which each is known to. Some go on writing to a pack, or keep it back."""
 
 _log = logging.getLogger("opstage")
 
@@ -45,6 +52,21 @@ def open_environment(threads: int) -> _core.Environment:
         raise LoadError(f"cannot open ONNX Runtime: {error}") from None
 
 
+def can_share_packs(environment: _core.Environment, packers: Collection[str]) -> bool:
+    """Whether the kernels of these ops can share what they pack with other sessions."""
+    version = tuple(map(int, re.findall(r"\d+", environment.build())[:2]))
+    return all(version >= _SHARES_PACKS_FROM.get(op, ()) for op in packers)
+
+
+class Optimised(NamedTuple):
+    """What goes with a graph that `SessionMaker.save_optimised` wrote."""
+
+    weights: Sequence["_Weight"]
+    packs: _core.Packs | None
+    folder: Path
+    """Where its external tensors say that they are."""
+
+
 @dataclass(frozen=True)
 class SessionMaker:
     """Makes the sessions of one model, which all use the same op instances."""
@@ -57,32 +79,38 @@ class SessionMaker:
     libraries: Sequence[_core.Library]
     gpu: GpuStream | None = None
 
+    @property
+    def can_save(self) -> bool:
+        """Other providers compile parts of a graph, and those cannot be saved."""
+        return not self._providers()
+
     def make(
         self,
-        model: bytes | Path,
-        share_in: Callable[[], Path] | None,
+        model: bytes | Path | _core.Blob,
         sessions: list[_core.Session],
+        optimised: Optimised | None = None,
     ) -> None:
         """Add a wide session, for a lone run, and then a narrow one, for runs side by side.
 
-        With one thread, or on a GPU, one session is both. With `share_in`, a private folder, the
-        optimised model is saved there, and the two share its weights by mapping that file.
+        With one thread, or on a GPU, one session is both. The narrow one of an optimised graph is
+        made when runs first want it, unless making it would call an op's code while they run.
         """
         own_pool = any(self.options.config.get(key, "0") != "0" for key in _POOL_KEYS)
         wide = self.threads if own_pool or self.environment.threads != self.threads else 0
-        widths = [wide, 1] if self.threads > 1 else [1]
-        if self.gpu:
-            del widths[1:]
-        if share_in and len(widths) > 1 and not self._providers():
-            try:
-                saved = self._save_optimised(model, share_in() / "optimised.onnx")
-                sessions.extend(self._session(saved, width, optimised=True) for width in widths)
-                return
-            except _core.Error as error:
-                _log.debug("the sessions cannot share their weights: %s", error)
-                while sessions:
-                    sessions.pop().close()
-        sessions.extend(self._session(model, width) for width in widths)
+        sessions.append(self._session(model, wide if self.threads > 1 else 1, optimised))
+        if self.threads > 1 and not self.gpu:
+            calls_ops = self.libraries or any(node.infers_shapes for node in self.nodes)
+            later = optimised is not None and not calls_ops
+            sessions.append(self._session(model, 1, optimised, on_demand=later))
+
+    def save_optimised(self, model: Path, output: str) -> bool:
+        """Tensors that stay as they were keep their locations. False if it cannot be done."""
+        try:
+            self._session(model, 1, save_to=output).close()
+        except _core.Error as error:
+            _log.debug("the optimised graph cannot be saved: %s", error)
+            return False
+        return True
 
     def empty_sequence_value(
         self, info: ValueInfo, sessions: list[_core.Session]
@@ -103,15 +131,6 @@ class SessionMaker:
             sessions.append(plain._session(model.SerializeToString(), 1))
             return sessions[-1]
         return None
-
-    def _save_optimised(self, model: bytes | Path, path: Path) -> Path:
-        config = {
-            "session.optimized_model_external_initializers_file_name": "optimised.bin",
-            "session.optimized_model_external_initializers_min_size_in_bytes": "1024",
-            "session.save_external_prepacked_constant_initializers": "1",
-        }
-        self._session(model, 1, save_to=str(path), config=config).close()
-        return path
 
     def _providers(self) -> list[tuple[str, dict[str, str]]]:
         providers = {n: dict(o) for n, o in self.options.providers if n != CPU_PROVIDER}
@@ -134,27 +153,38 @@ class SessionMaker:
 
     def _session(
         self,
-        model: bytes | Path,
+        model: bytes | Path | _core.Blob,
         threads: int,
+        optimised: Optimised | None = None,
         *,
-        optimised: bool = False,
+        on_demand: bool = False,
         save_to: str | None = None,
-        config: dict[str, str] | None = None,
     ) -> _core.Session:
         providers = self._providers()
         for name, _ in providers:
             if name not in (available := self.environment.providers()):
                 raise LoadError(f"ONNX Runtime has no {name!r} here; it has {', '.join(available)}")
+        config = dict(self.options.config)
+        if save_to:
+            config = {key: value for key, value in config.items() if "optimized_model" not in key}
+            config["session.disable_prepacking"] = "1"
+        if not isinstance(model, bytes):
+            config.pop(_FOLDER_KEY, None)
+        if optimised and isinstance(model, _core.Blob):
+            config[_FOLDER_KEY] = str(optimised.folder)
         return _core.Session(
             self.environment,
-            model if isinstance(model, bytes) else str(model),
+            str(model) if isinstance(model, Path) else model,
             threads=threads,
             optimization=0 if optimised else OPTIMIZATION_LEVELS[self.options.optimization],
-            config={**self.options.config, **(config or {})},
+            config=config,
             providers=providers,
             plan_memory=self.plan_memory,
             save_to=save_to,
             nodes=self.nodes,
             libraries=self.libraries,
             gpu_stream=self.gpu.handle if self.gpu else 0,
+            weights=optimised.weights if optimised else (),
+            packs=optimised.packs if optimised else None,
+            on_demand=on_demand,
         )

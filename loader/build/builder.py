@@ -4,6 +4,7 @@ A *recipe* is all that is known before compiling: sources, flags and compilers. 
 cache has one *build* for each set of headers met, with a manifest of their digests.
 """
 
+import errno
 import fcntl
 import functools
 import hashlib
@@ -14,6 +15,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from opstage.errors import LoadError
@@ -25,11 +27,18 @@ from opstage.loader.build.compilers import (
     paths_in,
 )
 from opstage.loader.files import StrPath, scratch_folder
-from opstage.loader.together import together
+from opstage.loader.store.cache import Cache
+from opstage.loader.store.folder import PrivateFolder
+from opstage.loader.store.keys import processor
+from opstage.loader.store.upkeep import size_of
+from opstage.loader.together import together, turn
 from opstage.options import as_list
 
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH")
 _TRIES = 3
+_ROOM = 64 << 20
+"""With less free than this, a compiler's failure may be the disk's."""
+_own_folders: list[PrivateFolder] = []
 
 
 def get_include() -> str:
@@ -40,14 +49,6 @@ def get_include() -> str:
 def is_source(path: object) -> bool:
     """Whether this is the path of a file that `build_ops` compiles, going by its suffix."""
     return isinstance(path, str | os.PathLike) and language_of(Path(path)) is not None
-
-
-def cache_folder() -> Path:
-    """Where opstage keeps what it can make again."""
-    if chosen := os.environ.get("OPSTAGE_CACHE"):
-        return Path(chosen).absolute()
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base, "opstage").absolute()
 
 
 def build_ops(sources: StrPath | Sequence[StrPath], flags: Sequence[str] = ()) -> Path:
@@ -63,16 +64,50 @@ def build_ops(sources: StrPath | Sequence[StrPath], flags: Sequence[str] = ()) -
     if not paths:
         raise ValueError("build_ops needs at least one source")
     try:
-        for _ in range(_TRIES):
-            recipe = _Recipe([_source(path) for path in paths], words)
-            if library := recipe.find() or together((recipe.folder, *recipe.places), recipe.build):
-                return library
-    except OSError as error:
-        raise LoadError(
-            f"could not build {paths[0]}: {error}; builds are kept in {cache_folder()}, which "
-            "$OPSTAGE_CACHE moves"
-        ) from error
-    raise LoadError(f"could not build {paths[0]}: its files keep changing; try again")
+        cache, found = Cache.from_environment(), [_source(path) for path in paths]
+        with suppress(OSError):  # It is off, full or read-only, or was deleted meanwhile.
+            return _build_in_cache(found, words, cache)
+        with turn(_own_folder):
+            folder = _own_folder(os.getpid())
+        return _build(found, words, folder)[0]
+    except (OSError, ValueError) as error:
+        raise LoadError(f"could not build {paths[0]}: {error}") from error
+
+
+def is_cached(library: Path) -> bool:
+    """Whether a library from `build_ops` will outlast this process."""
+    return (root := Cache.from_environment().root) is not None and library.is_relative_to(root)
+
+
+def _build_in_cache(sources: list[tuple[Path, Language]], flags: list[str], cache: Cache) -> Path:
+    with suppress(OSError):  # A read-only cache may have the build already.
+        cache.part("ops", make=True)
+    library, new = _build(sources, flags, cache.part("ops"))
+    with suppress(OSError):
+        os.utime(library.parents[1])  # It has just been used.
+        if new and cache.count(size_of(library.parent)):
+            cache.make_room()
+    library.stat()  # It is gone if it is larger than the limit.
+    return library
+
+
+@functools.cache
+def _own_folder(_process: int) -> Path:
+    """For builds that the cache cannot take. It lasts as long as the process."""
+    _own_folders.append(folder := PrivateFolder(None))
+    folder.enter()
+    return folder.path
+
+
+def _build(sources: list[tuple[Path, Language]], flags: list[str], root: Path) -> tuple[Path, bool]:
+    """The library, and whether it is new."""
+    for _ in range(_TRIES):
+        recipe = _Recipe(sources, flags, root)
+        if library := recipe.find():
+            return library, False
+        if library := together((recipe.folder, *recipe.places), recipe.build):
+            return library, True
+    raise LoadError(f"could not build {sources[0][0]}: its files keep changing; try again")
 
 
 def _source(given: StrPath) -> tuple[Path, Language]:
@@ -86,7 +121,7 @@ def _source(given: StrPath) -> tuple[Path, Language]:
 
 
 class _Recipe:
-    def __init__(self, sources: list[tuple[Path, Language]], flags: list[str]) -> None:
+    def __init__(self, sources: list[tuple[Path, Language]], flags: list[str], root: Path) -> None:
         self.sources = list(dict.fromkeys(sources))
         self.flags = [f"-I{get_include()}", *join_flags(flags)]
         self.name = f"lib{sources[0][0].stem}.so"
@@ -94,7 +129,7 @@ class _Recipe:
         self.named = list(paths_in(self.flags))
         # Debug information records where the compiler ran, so fix that unless a flag needs it.
         self.cwd = "/" if all(map(os.path.isabs, self.named)) else os.getcwd()
-        self.folder = cache_folder() / "ops" / self._key()
+        self.folder = root / self._key()
 
     def find(self) -> Path | None:
         """The build whose headers are as they were, if there is one."""
@@ -105,12 +140,12 @@ class _Recipe:
                 same = made["headers"] == self._state(made["headers"]["files"])
                 if same and made["library"] == _digest(str(library)):
                     return library
-            except (OSError, ValueError, KeyError):
-                continue  # A header is gone, or the cache is being cleared.
+            except (OSError, ValueError, LookupError, TypeError, AttributeError):
+                continue  # A header is gone, or the manifest is damaged.
         return None
 
     def build(self) -> Path | None:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(0o700, exist_ok=True)
         with open(self.folder / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
@@ -122,7 +157,12 @@ class _Recipe:
         """None if an input changed meanwhile, since there is no telling which version was read."""
         with scratch_folder(self.folder) as scratch:
             output, started = scratch / self.name, time.time_ns()
-            included = compile_library(self.sources, self.flags, output, self.cwd)
+            try:
+                included = compile_library(self.sources, self.flags, output, self.cwd)
+            except LoadError as error:
+                if shutil.disk_usage(scratch).free < _ROOM:  # That raises if the folder has gone.
+                    raise OSError(errno.ENOSPC, str(error)) from error
+                raise
             headers = self._state(sorted(map(self._relative, included)))
             edited = any(started < os.stat(path).st_ctime_ns <= time.time_ns() for path in included)
             if edited or self._key() != self.folder.name:
@@ -190,6 +230,5 @@ def _read_digest(path: str, *version: int) -> str:
 @functools.cache
 def _processor() -> list[str]:
     """What `-march=native` and `-arch=native` mean here; machines may share a cache."""
-    cpu = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]
     gpus = "".join(map(Path.read_text, Path("/proc/driver/nvidia/gpus").glob("*/information")))
-    return cpu + sorted(set(re.findall(r"^Model:.*", gpus, re.M)))
+    return processor() + sorted(set(re.findall(r"^Model:.*", gpus, re.M)))

@@ -1,30 +1,38 @@
-"""Take a private copy of a model: a small graph to read and edit, and a file of weights."""
+"""Take a private copy of a model: a small graph to read and edit, and its weights in the store."""
 
 import filecmp
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import msgspec
 from onnx import ModelProto, TensorProto
 
+from opstage import _core
 from opstage.errors import LoadError
-from opstage.loader.files import Reader, open_reader, scratch_folder
+from opstage.loader.files import Content, Reader, Region, open_reader
 from opstage.loader.graph.encode import encode
+from opstage.loader.graph.hoist import hoist
 from opstage.loader.graph.traverse import as_text, op_of, tensors, walk
 from opstage.loader.graph.weights import (
-    WeightFile,
+    adopt,
     byte_size,
     external_entries,
     is_external,
+    location_of,
     point_at,
     set_inline,
 )
-from opstage.loader.graph.wire import parse_model
+from opstage.loader.graph.wire import LeftOut, parse_model
+from opstage.loader.store.blobs import name_of
+from opstage.loader.store.cache import Cache
+from opstage.loader.store.store import MissingBlobError, Store, WeightLease
 
 _SMALL_MODEL = 1 << 20
+_MOST_NESTED = 1 << 30
+"""More bytes in subgraphs than this are hoisted before the optimiser, which then does less."""
 
 
 class ModelSource(msgspec.Struct, frozen=True):
@@ -32,100 +40,124 @@ class ModelSource(msgspec.Struct, frozen=True):
 
     label: str
     """How errors speak of it."""
-    graph: str | bytes
-    """A path, or the bytes."""
-    data: dict[str, str] | None = None
-    """A readable path for each external-data location. None means beside the graph's path."""
-    scratch: str | None = None
-    """Where to make the private copy, if not in the temporary folder."""
+    graph: Content
+    data: Mapping[str, str | Region] | None = None
+    """Where each external-data location is. None means beside the graph's path."""
 
 
 class Graph:
     """A model that no longer depends on the user's files. Made by `open_graph`."""
 
-    def __init__(self, label: str, scratch: str | None = None) -> None:
+    def __init__(self, label: str, weights: WeightLease) -> None:
         self.label = label
-        self._scratch = scratch
+        self.weights = weights
         self.proto: ModelProto | None = None
         """The graph, whose large tensors are in `weights`. None for the .ort format."""
         self.weight_bytes = 0
-        self.weights = WeightFile(lambda: self.folder)
-        self._small = False
-        self._ort: bytes | Path = b""
-        self._files = ExitStack()
+        self.locations: list[str] = []
+        """Those of the external data that it was read from."""
+        self.versions: list[str] = []
+        """Of the model's file and then of each of those, before they were read."""
+        self.small = False
+        """Whether it is all in memory, with nothing in the store."""
+        self._ort: bytes | str = b""
+        """The bytes, or else their blob's name."""
 
-    @cached_property
-    def folder(self) -> Path:
-        """A private folder, made on first use and deleted when the graph is closed."""
-        with self._writing():
-            return self._files.enter_context(scratch_folder(self._scratch))
+    def digest(self) -> str:
+        """Names all of the model as it is now, since each tensor's location names its data."""
+        if self.proto is None:
+            return self._ort if isinstance(self._ort, str) else name_of([self._ort])
+        return name_of(encode(self.proto))
 
-    def serialize(self) -> bytes | Path:
-        """What ONNX Runtime should load, with any edits to `proto`."""
+    def stored(self) -> bytes | str:
+        """With any edits to `proto`: its bytes if it is small, or else a kept blob's name."""
         if self.proto is None:
             return self._ort
-        if self.weights.exists:
-            for tensor, is_weight in tensors(self.proto):
-                # Kernels read their attributes with no idea of where the model's file is.
-                if is_external(tensor) and not is_weight:
-                    self.weights.bring_back(tensor)
-        if self._small and not self.weights.exists:
+        if self.small:
             return bytes(self.proto.SerializeToString())
-        path = self.folder / "graph.onnx"
-        with self._writing(), path.open("wb") as file:
-            file.writelines(encode(self.proto))
-        return path
+        with writing(self.label):
+            bring_back(self.weights, self.proto)
+            return self.weights.add(list(encode(self.proto)).__iter__)
+
+    def serialize(self) -> bytes | Path | _core.Blob:
+        """What ONNX Runtime should load. It would take a file for .ort only by its suffix."""
+        if isinstance(stored := self.stored(), bytes):
+            return stored
+        return self.weights.folder / stored if self.proto else self.weights.map(stored)
 
     def _copy(self, source: ModelSource) -> None:
-        with self._writing(), _open_model(source) as reader:
-            self._small = reader.size <= _SMALL_MODEL
+        with writing(self.label), open_model(source) as reader:
+            self.versions.append(reader.version())
+            self.small = reader.size <= _SMALL_MODEL
             if is_ort_format(reader.head()):
-                self._copy_ort(reader)
+                self.weight_bytes, blocks = reader.size, partial(reader.blocks, 0, reader.size)
+                self._ort = b"".join(blocks()) if self.small else self.weights.add(blocks)
                 return
-            self.proto, left_out = parse_model(reader, whole=self._small)
+            self.proto, left_out = parse_model(reader, whole=self.small)
             self.proto.ClearField("training_info")
             for value in (*self.proto.graph.input, *self.proto.graph.output):
                 as_text(value.name)
             for location, stored in _by_location(source, self.proto).items():
-                with _open_data(source, location, _locate(source, location)) as data:
-                    self.weights.adopt(stored, data)
-            is_read = _read_by_shape_inference(self.proto)
-            for tensor, blocks in left_out:
-                if is_read(tensor):
-                    set_inline(tensor, b"".join(blocks))
-                else:
-                    point_at(tensor, self.weights.append(blocks))
+                with open_data(source, location) as data:
+                    self.versions.append(data.version())
+                    adopt(self.weights, stored, data)
+                self.locations.append(location)
+                self.small &= not any(map(is_external, stored))
+            store_left_out(self.weights, self.proto, left_out)
         self.weight_bytes = sum(byte_size(tensor) for tensor, _ in tensors(self.proto))
 
-    def _copy_ort(self, reader: Reader) -> None:
-        self.weight_bytes = reader.size
-        if self._small:
-            self._ort = reader.read(0, reader.size)
-            return
-        self._ort = self.folder / "graph.ort"  # ONNX Runtime tells a file's format by its suffix.
-        with self._ort.open("xb") as file:
-            file.writelines(reader.blocks(0, reader.size))
 
-    def _close(self) -> None:
-        with suppress(OSError):  # A full disk, which has been reported.
-            self.weights.close()
-        self._files.close()
+def bring_back(weights: WeightLease, proto: ModelProto) -> None:
+    """Put back in the graph each tensor that is not a weight of the main graph.
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise LoadError(
-                f"cannot write the private copy of model {self.label!r}: {error}; "
-                "set TMPDIR to a writable folder with room for it"
-            ) from error
+    Kernels read their attributes with no idea of where the model's file is. And ONNX refuses a
+    subgraph's tensor if its file has several names, as those in the store do.
+    """
+    if sum(map(byte_size, _nested(proto))) > _MOST_NESTED:
+        hoist(proto)
+    for tensor in _nested(proto):
+        set_inline(tensor, weights.read(location_of(tensor)).tobytes())
+
+
+def _nested(proto: ModelProto) -> list[TensorProto]:
+    constants = (node for node in proto.graph.node if op_of(node) == ("", "Constant"))
+    main = [*proto.graph.initializer, *(a.t for node in constants for a in node.attribute)]
+    ids = set(map(id, main))
+    return [tensor for tensor, _ in tensors(proto) if is_external(tensor) and id(tensor) not in ids]
+
+
+def store_left_out(weights: WeightLease, proto: ModelProto, left_out: Iterable[LeftOut]) -> None:
+    """Give each of these tensors its data, in the store if it can be there."""
+    is_read = _read_by_shape_inference(proto)
+    for tensor, blocks in left_out:
+        if is_read(tensor):
+            set_inline(tensor, b"".join(blocks()))
+        else:
+            name = weights.add(blocks)
+            point_at(tensor, name, (weights.folder / name).stat().st_size)
 
 
 @contextmanager
-def open_graph(source: ModelSource) -> Iterator[Graph]:
-    """Check and copy a model. Its own files are not touched again once the block is entered."""
-    graph = Graph(source.label, source.scratch)
+def writing(label: str) -> Iterator[None]:
+    """In the block, a failure of the store's folder becomes a `LoadError`."""
+    try:
+        yield
+    except MissingBlobError as error:
+        raise LoadError(f"cannot load model {label!r}: {error}; load it again") from error
+    except OSError as error:
+        raise LoadError(
+            f"cannot write the private copy of model {label!r}: {error}; "
+            "set TMPDIR to a writable folder with room for it"
+        ) from error
+
+
+@contextmanager
+def open_graph(source: ModelSource, weights: WeightLease | None = None) -> Iterator[Graph]:
+    """Check and copy a model. Its own files are not touched again once the block is entered.
+
+    Its weights stay in the lease, if one is given. Otherwise they last as long as the block.
+    """
+    graph = Graph(source.label, weights or WeightLease(Store(Cache(None))))
     try:
         graph._copy(source)
         yield graph
@@ -135,25 +167,27 @@ def open_graph(source: ModelSource) -> Iterator[Graph]:
             "copy or export it again"
         ) from error
     finally:
-        graph._close()
+        if weights is None:
+            graph.weights.release()
 
 
 def read_skeleton(source: ModelSource) -> ModelProto | None:
     """The graph alone, to look at: no large tensor has its data. None for the .ort format."""
-    with _open_model(source) as reader:
+    with open_model(source) as reader:
         return None if is_ort_format(reader.head()) else parse_model(reader, whole=False)[0]
 
 
 def external_files(
     source: ModelSource, on_path: Callable[[str], None] = lambda _: None
-) -> dict[str, str]:
-    """The path of each external-data location that the model uses. `on_path` sees each first."""
+) -> dict[str, str | Region]:
+    """Where each external-data location that the model uses is. `on_path` sees each path first."""
     proto = read_skeleton(source)
     locations = sorted(_by_location(source, proto)) if proto else []
     files = {location: _locate(source, location) for location in locations}
     for location, path in files.items():
-        on_path(path)
-        with _open_data(source, location, path):
+        if isinstance(path, str):
+            on_path(path)
+        with open_data(source, location):
             pass
     return files
 
@@ -170,7 +204,7 @@ def is_safe_location(location: str) -> bool:
 
 
 @contextmanager
-def _open_model(source: ModelSource) -> Iterator[Reader]:
+def open_model(source: ModelSource) -> Iterator[Reader]:
     with open_reader(f"model {source.label!r}", source.graph) as reader:
         if not reader.size:
             raise LoadError(f"{reader.name} is empty; copy or export it again")
@@ -180,8 +214,9 @@ def _open_model(source: ModelSource) -> Iterator[Reader]:
 
 
 @contextmanager
-def _open_data(source: ModelSource, location: str, path: str) -> Iterator[Reader]:
-    with open_reader(f"external data {location!r} of model {source.label!r}", path) as reader:
+def open_data(source: ModelSource, location: str) -> Iterator[Reader]:
+    name = f"external data {location!r} of model {source.label!r}"
+    with open_reader(name, _locate(source, location)) as reader:
         yield reader
 
 
@@ -217,12 +252,12 @@ def _by_location(source: ModelSource, proto: ModelProto) -> dict[str, list[Tenso
     return found
 
 
-def _locate(source: ModelSource, location: str) -> str:
+def _locate(source: ModelSource, location: str) -> str | Region:
     if source.data is not None:
         if location not in source.data:
             raise LoadError(f"external data {location!r} of model {source.label!r} is missing")
         return source.data[location]
-    if isinstance(source.graph, bytes):
+    if not isinstance(source.graph, str):
         raise LoadError(
             f"model {source.label!r} was given as bytes, but has external data in {location!r}; "
             "load it by its path"

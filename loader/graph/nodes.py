@@ -12,6 +12,8 @@ from opstage.errors import LoadError
 from opstage.loader.graph.copy import Graph
 from opstage.loader.graph.inline import inline_functions, local_functions, reachable_nodes
 from opstage.loader.graph.traverse import op_of, subgraphs, walk
+from opstage.loader.graph.weights import to_array
+from opstage.loader.store.store import WeightLease
 
 Attribute = int | float | str | bytes | list[Any] | np.ndarray[Any, Any]
 
@@ -55,21 +57,25 @@ def find_nodes(graph: Graph, ops: Container[tuple[str, str]]) -> list[OpNode]:
     for path, node in walk(model.graph.node):
         if op_of(node) not in ops:
             continue
-        label = node.name or path
-        attributes = {}
-        for attribute in node.attribute:
-            try:
-                attributes[attribute.name] = _value(graph, attribute)
-            except (ValueError, TypeError, KeyError) as error:
-                raise LoadError(
-                    f"attribute {attribute.name!r} of {node.op_type} node {label!r} in model "
-                    f"{graph.label!r} cannot be read: {error}"
-                ) from error
-        found.append(OpNode(node, path, label, attributes))
+        found.append(read_node(graph.label, graph.weights, node, path))
         if node.domain not in imported:
             imported.add(node.domain)
             model.opset_import.append(helper.make_opsetid(node.domain, 1))
     return found
+
+
+def read_node(model: str, weights: WeightLease, node: NodeProto, path: str) -> OpNode:
+    label = node.name or path
+    attributes = {}
+    for attribute in node.attribute:
+        try:
+            attributes[attribute.name] = _value(weights, attribute)
+        except (ValueError, TypeError, KeyError) as error:
+            raise LoadError(
+                f"attribute {attribute.name!r} of {node.op_type} node {label!r} in model "
+                f"{model!r} cannot be read: {error}"
+            ) from error
+    return OpNode(node, path, label, attributes)
 
 
 def used_ops(proto: ModelProto) -> set[tuple[str, str]]:
@@ -101,7 +107,7 @@ def in_place_pairs(proto: ModelProto) -> set[tuple[str, str]]:
     }
 
 
-def _value(graph: Graph, attribute: AttributeProto) -> Attribute:
+def _value(weights: WeightLease, attribute: AttributeProto) -> Attribute:
     match attribute.type:
         case AttributeProto.INT:
             return int(attribute.i)
@@ -110,7 +116,7 @@ def _value(graph: Graph, attribute: AttributeProto) -> Attribute:
         case AttributeProto.STRING:
             return _texts([attribute.s])[0]
         case AttributeProto.TENSOR:
-            return graph.weights.to_array(attribute.t)
+            return to_array(weights, attribute.t)
         case AttributeProto.INTS:
             return list(attribute.ints)
         case AttributeProto.FLOATS:
@@ -118,7 +124,7 @@ def _value(graph: Graph, attribute: AttributeProto) -> Attribute:
         case AttributeProto.STRINGS:
             return _texts(attribute.strings)
         case AttributeProto.TENSORS:
-            return [graph.weights.to_array(tensor) for tensor in attribute.tensors]
+            return [to_array(weights, tensor) for tensor in attribute.tensors]
     kind = AttributeProto.AttributeType.Name(attribute.type).lower()
     raise TypeError(f"its type is {kind}, and ops take numbers, strings, tensors and lists")
 

@@ -6,7 +6,8 @@ large ones itself.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,10 +70,10 @@ class _Piece(NamedTuple):
 
 
 class LeftOut(NamedTuple):
-    """A tensor of the skeleton, and its raw data, to be read while the reader is open."""
+    """A tensor of the skeleton, and its raw data, which can be read while the reader is open."""
 
     tensor: TensorProto
-    blocks: Iterator[bytes]
+    blocks: Callable[[], Iterator[bytes]]
 
 
 class _TruncatedError(DecodeError):
@@ -167,9 +168,9 @@ class _Walker:
             return False
         tensor.MergeFrom(rest)
         if name in ("raw_data", "float_data", "double_data"):  # Packed floats are raw already.
-            blocks = self._reader.blocks(piece.body, piece.end)
+            blocks = partial(self._reader.blocks, piece.body, piece.end)
         else:
-            blocks = self._decode_varints(piece, name, DTYPES[element].itemsize)
+            blocks = partial(self._decode_varints, piece, name, DTYPES[element].itemsize)
         self.left_out.append(LeftOut(tensor, blocks))
         return True
 

@@ -117,13 +117,19 @@ def read_bundle(library: Library, on_search: Callable[[str], None] = lambda _: N
     """
     _check_count(len(library.deps), repr(library))
     given = library.path if isinstance(library.path, bytes) else os.fsdecode(library.path)
-    content = given
+    content, flags = given, []
     if isinstance(given, str) and is_source(given):
-        content = os.fspath(build_ops(given, _link_flags(library.deps)))
+        content = os.fspath(build_ops(given, flags := _link_flags(library.deps)))
     # Otherwise a crowd of loads would hold a copy each, until the loader had answered them.
     deps = tuple(os.fspath(dep) for dep in library.deps)
     key = given, content, deps, library.keep_loaded, library.in_place, on_search
-    return together(key, lambda: _read(library, content, _Files(on_search)))
+    try:
+        return together(key, lambda: _read(library, content, _Files(on_search)))
+    except LoadError:
+        if content == given or os.path.exists(content):
+            raise
+    # Its build has just been pruned from the cache.
+    return _read(library, os.fspath(build_ops(os.fsdecode(given), flags)), _Files(on_search))
 
 
 def _read(library: Library, content: str | bytes, files: "_Files") -> Bundle:

@@ -9,21 +9,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
-from onnx import helper
+from onnx import NodeProto, helper
 
 from opstage import _core
 from opstage.errors import LoadError
-from opstage.loader.graph.copy import Graph, ModelSource, open_graph
-from opstage.loader.graph.nodes import Attribute, OpNode, find_nodes
+from opstage.loader.graph.copy import Graph
+from opstage.loader.graph.encode import encode
+from opstage.loader.graph.nodes import Attribute, OpNode, find_nodes, read_node
 from opstage.loader.graph.shapes import fix_shapes
 from opstage.loader.graph.traverse import op_key, op_of
+from opstage.loader.graph.weights import is_external, location_of
 from opstage.loader.libraries.bundle import Bundle
 from opstage.loader.libraries.library import turns_of
 from opstage.loader.ops.ort_ops import check_distinct
 from opstage.loader.ops.python_ops import Instance, declaration_of
 from opstage.loader.ops.signature import OpSignature
 from opstage.loader.packages.package import NodeState
+from opstage.loader.store.store import WeightLease
 
 DOMAIN = "opstage.node"
 """In the graph that ONNX Runtime gets, each node of ours has an op type of its own, in here."""
@@ -62,6 +66,15 @@ class BoundNode:
     native: _core.Node
 
 
+class SavedNode(msgspec.Struct, frozen=True, array_like=True):
+    """A node as it was before the graph was pointed at its instance."""
+
+    path: str
+    proto: bytes
+    blobs: list[str]
+    """Those that hold its large attributes."""
+
+
 class Registry:
     """The ops that one model listed, and no others."""
 
@@ -80,33 +93,19 @@ class Registry:
             origin = f"class {cls.__module__}.{cls.__qualname__}"
             self._add(Offer(of.domain, of.name, of.signature, cls, origin, of.row_wise))
 
-    @contextmanager
-    def open_graph(
-        self,
-        environment: _core.Environment,
-        source: ModelSource,
-        made: list[_core.Node],
-        abandoned: Callable[[], bool],
-        states: Mapping[str, NodeState],
-        static_shapes: Mapping[str, tuple[int, ...]] | None = None,
-    ) -> Iterator[Graph]:
-        """A bound copy of the graph. In the block, ONNX Runtime's errors become `LoadError`."""
+    def check(self, environment: _core.Environment) -> None:
+        """Refuse libraries for ONNX Runtime that clash with each other, or with the other ops."""
         origins = {op: offer.origin for op, offer in self.offers.items()}
         check_distinct(environment, self.ort_libraries, origins)
-        with open_graph(source) as graph:
-            if graph.proto is None and (self.offers or static_shapes is not None):
-                raise LoadError(
-                    f"model {graph.label!r} is in the .ort format, which cannot be edited for "
-                    "opstage ops or static_shapes; use the .onnx that it was made from"
-                )
-            if graph.proto and static_shapes is not None:
-                fix_shapes(graph.proto, static_shapes)
-            self.bind(graph, states, made, abandoned)
-            try:
-                yield graph
-            except _core.Error as error:
-                reason = self._explain(error)
-                raise LoadError(f"cannot load model {graph.label!r}: {reason}") from error.__cause__
+
+    @contextmanager
+    def explaining(self, label: str) -> Iterator[None]:
+        """In the block, ONNX Runtime's errors become `LoadError`, in the user's terms."""
+        try:
+            yield
+        except _core.Error as error:
+            reason = self._explain(error)
+            raise LoadError(f"cannot load model {label!r}: {reason}") from error.__cause__
 
     def bind(
         self,
@@ -114,18 +113,55 @@ class Registry:
         states: Mapping[str, NodeState],
         made: list[_core.Node],
         abandoned: Callable[[], bool] = lambda: False,
-    ) -> None:
+        static_shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> list[SavedNode]:
         """Give each node of these ops a ready instance, and point the graph at it.
 
         Instances are added to `made` as they come, so that they can be destroyed after a failure.
         The wait for another model's set-up of the same library ends once `abandoned()`.
         """
+        if graph.proto is None and (self.offers or static_shapes is not None):
+            raise LoadError(
+                f"model {graph.label!r} is in the .ort format, which cannot be edited for "
+                "opstage ops or static_shapes; use the .onnx that it was made from"
+            )
+        if graph.proto and static_shapes is not None:
+            fix_shapes(graph.proto, static_shapes)
         found = find_nodes(graph, self.offers)
+        self._set_up(graph.label, found, states, made, abandoned)
+        saved = list(map(_save, found))
+        for node, bound in zip(found, self.nodes, strict=True):
+            _point_at(node, bound.op_type)
+        if found and graph.proto:
+            graph.proto.opset_import.append(helper.make_opsetid(DOMAIN, 1))
+        return saved
+
+    def restore(
+        self,
+        label: str,
+        weights: WeightLease,
+        saved: Iterable[SavedNode],
+        states: Mapping[str, NodeState],
+        made: list[_core.Node],
+        abandoned: Callable[[], bool],
+    ) -> None:
+        """Make the instances for a graph that `bind` has pointed at others like them."""
+        found = [read_node(label, weights, NodeProto.FromString(n.proto), n.path) for n in saved]
+        self._set_up(label, found, states, made, abandoned)
+
+    def _set_up(
+        self,
+        model: str,
+        found: Sequence[OpNode],
+        states: Mapping[str, NodeState],
+        made: list[_core.Node],
+        abandoned: Callable[[], bool],
+    ) -> None:
         keys = {node.path: op_of(node.proto) for node in found}
         for path, state in states.items():
             if keys.get(path) != op_key(state.domain, state.name):
                 raise LoadError(
-                    f"package {graph.label!r} has state for op {state.domain}::{state.name} at "
+                    f"package {model!r} has state for op {state.domain}::{state.name} at "
                     f"node {path}, and its graph has no such node"
                 )
         for index, node in enumerate(found):
@@ -142,9 +178,6 @@ class Registry:
             self.nodes.append(
                 BoundNode(node.path, node.label, unique, offer, node.attributes, native)
             )
-            _point_at(node, unique)
-        if found and graph.proto:
-            graph.proto.opset_import.append(helper.make_opsetid(DOMAIN, 1))
 
     def _explain(self, error: _core.Error) -> str:
         if error.fault == "damaged":
@@ -255,6 +288,12 @@ def _tensors(value: Attribute) -> list[np.ndarray[Any, Any]]:
     if isinstance(first, str | bytes):
         return [np.array(value, object)]
     return [np.array(value, np.float32 if isinstance(first, float) else np.int64)]
+
+
+def _save(node: OpNode) -> SavedNode:
+    held = (t for attribute in node.proto.attribute for t in (attribute.t, *attribute.tensors))
+    blobs = [location_of(tensor) for tensor in held if is_external(tensor)]
+    return SavedNode(node.path, b"".join(encode(node.proto)), blobs)
 
 
 def _point_at(node: OpNode, unique: str) -> None:

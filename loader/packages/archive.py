@@ -3,6 +3,7 @@
 import hashlib
 import io
 import stat
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ MAX_EXPANSION = 100
 """How many times its own size a package may unpack to, beyond `_FREE_BYTES`."""
 _FREE_BYTES = 64 << 20
 _BLOCK = 1 << 20
+_HEADER_BYTES = 30
 
 
 class Archive:
@@ -36,6 +38,7 @@ class Archive:
                 raise self.altered("its first bytes are not a zip's")
             what = reader.other_format() or ("not a zip archive" if reader.size else "empty")
             raise LoadError(f"{label} is {what}")
+        self._reader = reader
         self._zip = open_zip(reader)
         check_limit(label, "entries", len(self._zip.infolist()), MAX_ENTRIES)
         sizes: dict[str, int] = {}
@@ -71,6 +74,16 @@ class Archive:
 
     def read(self, entry: Entry) -> bytes:
         return b"".join(self.blocks(entry))
+
+    def start_of(self, entry: Entry) -> int | None:
+        """Where the verified bytes of an entry lie in the zip. None if they are compressed."""
+        info = self._zip.getinfo(entry.path)
+        if info.compress_type != zipfile.ZIP_STORED:
+            return None
+        for _ in self.blocks(entry):
+            pass
+        end = info.header_offset + _HEADER_BYTES  # It ends with the lengths of what follows it.
+        return end + int(sum(struct.unpack("<HH", self._reader.read(end - 4, end))))
 
     def altered(self, fault: str) -> LoadError:
         return LoadError(f"{self.label} was altered or damaged: {fault}; get a fresh copy")

@@ -9,7 +9,7 @@ import msgspec
 
 from opstage.errors import LoadError
 from opstage.loader.build.builder import is_source
-from opstage.loader.files import open_reader
+from opstage.loader.files import Content, open_reader
 from opstage.loader.graph.copy import ModelSource, external_files, read_skeleton
 from opstage.loader.graph.nodes import used_ops
 from opstage.loader.graph.shapes import read_signature
@@ -169,6 +169,6 @@ def _library(bundle: Bundle) -> LibraryFacts:
     return LibraryFacts(root.name, bundle.digest, machine, parts, needs, notes, unknown)
 
 
-def _file(name: str, path: str) -> File:
+def _file(name: str, path: Content) -> File:
     with open_reader(f"file {name!r}", path) as reader:
         return File(name, reader.size, reader.sha256())

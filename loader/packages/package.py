@@ -10,7 +10,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import msgspec
 
 from opstage.errors import LoadError, UntrustedCodeError
-from opstage.loader.files import Reader, StrPath, atomically, open_reader, scratch_folder
+from opstage.loader.files import (
+    Content,
+    Reader,
+    Region,
+    StrPath,
+    atomically,
+    open_reader,
+    stamp_of,
+)
 from opstage.loader.graph.copy import ModelSource, external_files
 from opstage.loader.libraries.bundle import Bundle, make_bundle
 from opstage.loader.libraries.elf import Elf
@@ -26,7 +34,7 @@ from opstage.loader.packages.manifest import (
     encode_manifest,
 )
 
-PathOrBytes = StrPath | bytes
+PathOrBytes = StrPath | Content
 
 _IN_MEMORY = 1 << 20
 _LEAST_ZIP = 100
@@ -92,9 +100,9 @@ def write_package(
         if isinstance(path, str) and os.path.realpath(path) == os.path.realpath(output):
             raise LoadError(f"{label} would overwrite a file of the model; choose another output")
     _check_states(label, states, bundles)
-    contents: dict[str, tuple[str, str | bytes]] = {}
+    contents: dict[str, tuple[str, Content]] = {}
 
-    def add(folder: str, name: str, content: str | bytes) -> tuple[str, int, str]:
+    def add(folder: str, name: str, content: Content) -> tuple[str, int, str]:
         with open_reader(name, content) as reader:
             digest = reader.sha256()
         contents[f"{folder}/{digest}"] = name, content
@@ -134,11 +142,13 @@ def write_package(
 
 
 def _open(package: PathOrBytes) -> AbstractContextManager[Reader]:
-    content = package if isinstance(package, bytes) else os.fspath(package)
+    content = package if isinstance(package, bytes | Region) else os.fspath(package)
     return open_reader(f"package {_name(package)!r}", content)
 
 
 def _name(package: PathOrBytes) -> str:
+    if isinstance(package, Region):
+        return package.path
     return f"<{len(package)} bytes>" if isinstance(package, bytes) else os.fspath(package)
 
 
@@ -159,7 +169,7 @@ def _unpack(package: PathOrBytes, *, allowed: set[str] | None, to_run: bool) -> 
                 for path, entry in manifest.states.items()
             }
             _check_states(archive.label, states, bundles)
-            source = _extract(archive, _name(package), stack)
+            source = _locate(archive, reader.descriptor, _name(package), stack)
         yield Package(manifest, source, bundles, states)
 
 
@@ -170,23 +180,32 @@ def _read_bundle(archive: Archive, library: LibraryEntry) -> Bundle:
     return bundle
 
 
-def _extract(archive: Archive, name: str, stack: ExitStack) -> ModelSource:
-    """Copy out the graph and its data, under names that the package has no say in."""
+def _locate(archive: Archive, descriptor: int | None, name: str, stack: ExitStack) -> ModelSource:
+    """The graph and its data, verified. They are read in place, or else unpacked in memory."""
     manifest = archive.manifest
     if manifest.graph.size <= _IN_MEMORY and not manifest.data:
         return ModelSource(name, archive.read(manifest.graph), {})
-    paths = []
+    entries = manifest.graph, *manifest.data.values()
     try:
-        folder = stack.enter_context(scratch_folder())
-        for index, entry in enumerate((manifest.graph, *manifest.data.values())):
-            paths.append(str(folder / str(index)))
-            with open(paths[-1], "xb") as file:
-                file.writelines(archive.blocks(entry))
+        stamp = () if descriptor is None else stamp_of(descriptor)
+        starts = [start for e in entries if stamp and (start := archive.start_of(e)) is not None]
+        if descriptor is not None and len(starts) == len(entries):
+            stack.callback(os.close, number := os.dup(descriptor))
+        else:
+            stack.callback(os.close, number := os.memfd_create("opstage-package"))
+            starts.clear()
+            with open(number, "wb", closefd=False) as file:
+                for entry in entries:
+                    starts.append(file.tell())
+                    file.writelines(archive.blocks(entry))
+            stamp = stamp_of(number)
     except OSError as error:
-        raise LoadError(
-            f"cannot unpack {archive.label}: {error}; set TMPDIR to a writable folder with room"
-        ) from error
-    return ModelSource(name, paths[0], dict(zip(manifest.data, paths[1:], strict=True)))
+        raise LoadError(f"cannot unpack {archive.label}: {error}") from error
+    graph, *data = (
+        Region(f"/proc/self/fd/{number}", start, entry.size, stamp)
+        for start, entry in zip(starts, entries, strict=True)
+    )
+    return ModelSource(name, graph, dict(zip(manifest.data, data, strict=True)))
 
 
 def _digests(trust: Collection[str]) -> set[str]:

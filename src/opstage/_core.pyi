@@ -72,6 +72,8 @@ class NodeSpec:
 class Node:
     """One node's instance of an op. Every method blocks."""
 
+    @property
+    def infers_shapes(self) -> bool: ...
     @staticmethod
     def native(
         spec: NodeSpec,
@@ -221,15 +223,40 @@ class Environment:
     def threads(self) -> int:
         """The size of the shared pool; 0 if it cannot be used."""
     def providers(self) -> list[str]: ...
+    def build(self) -> str:
+        """The version of ONNX Runtime, and how it was built."""
     def serve_memory(self, ordinal: int) -> None:
         """Have the sessions on this GPU take their memory from us."""
     def close(self) -> None: ...
+
+MOST_MAPPED: int
+"""Past this many mappings, blobs are read into memory."""
+
+class Blob:
+    """The bytes of a file that never changes, mapped if it is large. It holds no descriptor."""
+
+    def __init__(self, path: str) -> None: ...
+    def view(self) -> memoryview:
+        """Good only until the blob is closed or collected."""
+    def page_out(self) -> None:
+        """Take a mapping's pages out of the process, until they are next read."""
+    def close(self) -> None:
+        """Sessions that use it keep it until they close."""
+
+class Packs:
+    """Where sessions share their packed matrices. Nothing leaves it until it and they close."""
+
+    def __init__(self, environment: Environment) -> None: ...
+    def close(self) -> None: ...
+
+_Weight = tuple[str, int, Sequence[int], Blob, bool, bool]
+"""A name, type, shape and bytes; whether it gets packed, and whether apart from `packs`."""
 
 class Session:
     def __init__(
         self,
         environment: Environment,
-        model: str | bytes,
+        model: str | bytes | Blob,
         *,
         threads: int,
         optimization: int,
@@ -240,8 +267,13 @@ class Session:
         nodes: Sequence[Node],
         libraries: Sequence[Library],
         gpu_stream: int = 0,
+        weights: Sequence[_Weight] = (),
+        packs: Packs | None = None,
+        on_demand: bool = False,
     ) -> None:
         """Blocks. With `threads=0` it uses the shared pool. `libraries` are ONNX Runtime ones."""
+    def inferred(self) -> set[str]:
+        """What its nodes said of their shapes."""
     def inputs(self) -> list[tuple[str, _Type]]: ...
     def defaults(self) -> list[tuple[str, _Type]]: ...
     def outputs(self) -> list[tuple[str, _Type]]: ...

@@ -18,7 +18,7 @@ from opstage.device.ort.sessions import SessionMaker, open_environment
 from opstage.device.resources import free
 from opstage.errors import LoadError, LoadTimeoutError
 from opstage.loader.files import StrPath
-from opstage.loader.graph.copy import ModelSource
+from opstage.loader.graph.copy import ModelSource, open_graph
 from opstage.loader.libraries.bundle import RUNTIMES, Bundle, Library, read_bundle
 from opstage.loader.libraries.library import open_library
 from opstage.loader.libraries.probe import Attempt
@@ -90,13 +90,15 @@ def _states(model: ModelSource, bundles: list[Bundle], attempt: Attempt) -> dict
         handles = [stack.enter_context(closing(open_library(b, attempt))).handle for b in bundles]
         registry = Registry(zip(bundles, handles, strict=True), ())
         stack.callback(free, sessions, nodes)
-        with registry.open_graph(environment, model, nodes, lambda: attempt.abandoned, {}) as graph:
+        with registry.explaining(model.label), open_graph(model) as graph:
+            registry.check(environment)
+            registry.bind(graph, {}, nodes, lambda: attempt.abandoned)
             attempt.check()
             # Only ONNX Runtime knows which ops it has, and which its own kind of library registers.
             libraries = [handle for _, handle in registry.ort_libraries]
             maker = SessionMaker(environment, 1, SessionOptions("none"), False, nodes, libraries)
             try:
-                maker.make(graph.serialize(), None, sessions)
+                maker.make(graph.serialize(), sessions)
             except _core.Error as error:
                 # If it knows the op, another device may have it for these types.
                 if error.fault != "not implemented":

@@ -45,7 +45,7 @@ def test_an_interrupted_command_leaves_nothing(tmp_path, words, function, number
     np.save(tmp_path / "x.npy", np.ones(1, "f"))
     (out := tmp_path / "out").mkdir()
     command = [sys.executable, "-c", HELD.format(function=function), *words.split()]
-    environment = os.environ | {"TMPDIR": str(out)}
+    environment = os.environ | {"TMPDIR": str(out), "OPSTAGE_CACHE": str(tmp_path / "cache")}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as child:
         assert child.stdout.readline() == b"held\n"
         during = [path for path in out.rglob("*") if path.is_file()]

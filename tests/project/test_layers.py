@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[2]
 LAYERS = ("actors", "device", "loader")
 ORDER = {
     "": "_core errors text < values < options < device loader < actors < *",
-    "loader": "files together < documents build graph < libraries proof < packages < ops < static",
+    "loader": "files together < store < documents build graph < libraries proof < packages"
+    " < ops < static",
     "device": "cpus stats traces values < batching ort < cuda resources < backends",
     "actors": "events options < base spec < loader pause < device < static < executor < isolation"
     " < versions < model",

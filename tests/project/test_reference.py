@@ -84,6 +84,8 @@ LIMITS = {
     "The nesting of functions with custom ops": "loader.graph.inline._MAX_DEPTH",
     "Nodes that the proof of batching visits": "loader.proof.flow.MAX_STEPS",
     "The nesting of a model's protobuf messages": "loader.graph.wire._MAX_DEPTH",
+    "The [cache](cache.md)": "loader.store.cache.DEFAULT_LIMIT",
+    "Mappings of stored tensors in a process": "_core.MOST_MAPPED",
     "Packing": default(opstage.pack, "timeout"),
     "A package's entries": "loader.packages.manifest.MAX_ENTRIES",
     "A package's manifest; its zip directory": "loader.packages.manifest.MAX_INDEX_BYTES",

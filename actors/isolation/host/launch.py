@@ -4,7 +4,6 @@ import os
 import pickle
 import sys
 import weakref
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -14,14 +13,15 @@ from opstage.actors.isolation.wire.protocol import Orders
 from opstage.actors.isolation.wire.segments import Blocks, close_all
 from opstage.actors.spec import ModelSpec
 from opstage.errors import LoadError
-from opstage.loader.graph.copy import ModelSource, external_files, open_graph
+from opstage.loader.graph.copy import ModelSource, open_graph
+from opstage.loader.store.store import WeightLease
 
 
 class Launch:
-    """Its files have no names, so they go with the processes that have them open."""
+    """The orders have no name, so they go with the processes that have them open."""
 
-    def __init__(self, spec: ModelSpec, services: Services) -> None:
-        """Blocks."""
+    def __init__(self, spec: ModelSpec, services: Services, weights: WeightLease) -> None:
+        """Blocks. The lease keeps the model for the workers, which share its files."""
         if not isinstance(services.context.settings.name, str):
             raise LoadError("isolate=True needs a device that has a name, such as 'cpu'")
         names = [_name_of(cls) for cls in spec.options.classes]
@@ -36,11 +36,12 @@ class Launch:
         self.close = weakref.finalize(self, close_all, self.descriptors)
         try:
             orders = Orders(
-                replace(spec, source=self._copy(spec.source), options=options),
+                replace(spec, source=_copy(spec.source, weights), options=options),
                 names,
                 services.context.settings,
                 services.supervisor.shutdown_timeout,
                 levels(),
+                str(weights.folder) if weights.kept else None,
             )
             blocks = Blocks()
             blocks.add(memoryview(pickle.dumps(orders)))
@@ -49,18 +50,13 @@ class Launch:
             self.close()
             raise LoadError(f"cannot keep a copy of model {spec.name!r}: {error}") from error
 
-    def _copy(self, source: ModelSource) -> ModelSource:
-        with open_graph(source) as graph:
-            copy = graph.serialize()
-            if isinstance(copy, bytes):
-                return ModelSource(source.label, copy, {})
-            files = external_files(ModelSource(source.label, str(copy)))
-            data = {location: self._keep(path) for location, path in files.items()}
-            return ModelSource(source.label, self._keep(copy), data)
 
-    def _keep(self, path: str | Path) -> str:
-        self.descriptors.append(os.open(path, os.O_RDONLY))
-        return f"/proc/self/fd/{self.descriptors[-1]}"
+def _copy(source: ModelSource, weights: WeightLease) -> ModelSource:
+    with open_graph(source, weights) as graph:
+        if isinstance(stored := graph.stored(), bytes):
+            return ModelSource(source.label, stored, {})
+        paths = {name: str(weights.folder / name) for name in weights.kept}
+        return ModelSource(source.label, paths[stored], paths)
 
 
 def _name_of(cls: type) -> tuple[str, str]:

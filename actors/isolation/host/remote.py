@@ -22,6 +22,7 @@ from opstage.actors.isolation.host.launch import Launch
 from opstage.actors.isolation.host.replay import Replay
 from opstage.actors.isolation.wire.segments import Blocks
 from opstage.actors.isolation.wire.tagged import pack
+from opstage.actors.loader import AcquireWeights, ReleaseWeights
 from opstage.actors.spec import ModelSpec
 from opstage.actors.static.messages import ApplyKernels, GetProfile, PrepareKernels, SettleKernels
 from opstage.device.stats import MemoryStats, ModelStats
@@ -34,6 +35,7 @@ from opstage.errors import (
     OverloadedError,
     WorkerDiedError,
 )
+from opstage.loader.store.store import WeightLease
 from opstage.options import PRIORITIES
 from opstage.values import Outputs, Signature
 
@@ -66,9 +68,12 @@ class RemoteExecutor(Executor):
         self._watched = False
         self._finishing = anyio.Event()
         self._ended: anyio.Event | None = None
+        self._weights: WeightLease | None = None
 
     async def set_up(self) -> None:
-        self._launch = await self.supervisor.offload(partial(Launch, self.spec, self._services))
+        self._weights = weights = await self._services.loader.ask(AcquireWeights())
+        launch = partial(Launch, self.spec, self._services, weights)
+        self._launch = await self.supervisor.offload(launch)
         self.spec, self._ended = self.spec.without_graph(), anyio.Event()
         self.supervisor.spawn(self._supervise, started := Reply[Signature](), self._ended)
         began = time.monotonic()
@@ -77,7 +82,7 @@ class RemoteExecutor(Executor):
 
     async def tear_down(self) -> None:
         if self._ended is None:
-            return
+            return await self._release_weights()
         in_time = await self._finish_admitted(deadline := self.supervisor.deadline())
         self._finishing.set()
         self._advance()
@@ -194,6 +199,11 @@ class RemoteExecutor(Executor):
             self._watched = False
             self.tell(Progress())
 
+    async def _release_weights(self) -> None:
+        if self._weights:
+            with suppress(ClosedError):
+                await self._services.loader.ask(ReleaseWeights(self._weights))
+
     async def _supervise(self, started: Reply[Signature], ended: anyio.Event) -> None:
         try:
             while self._held or not self.refusal:
@@ -214,6 +224,7 @@ class RemoteExecutor(Executor):
             self.supervisor.begin_stop(self)
             self.fail_pending(self.refusal or "")
             await self.supervisor.wait(self.supervisor.in_thread(self._launch.close, patient=True))
+            await self._release_weights()
             self.supervisor.events.emit(ModelUnloaded(self.spec.name, self.spec.version))
             ended.set()
 

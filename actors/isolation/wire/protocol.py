@@ -45,6 +45,8 @@ class Orders(msgspec.Struct, frozen=True):
     device: DeviceSettings
     shutdown_timeout: float
     log_levels: dict[str, int]
+    store: str | None
+    """The folder of the host's store, if the model is in it."""
 
 
 class Frame(msgspec.Struct, frozen=True, tag=True, array_like=True):

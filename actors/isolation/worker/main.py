@@ -30,6 +30,9 @@ from opstage.actors.isolation.wire.segments import Blocks, Segment
 from opstage.actors.isolation.wire.tagged import pack, unpack
 from opstage.device.traces import Track
 from opstage.errors import ClosedError, LoadError, OverloadedError, RunError, is_shortage
+from opstage.loader.store.blobs import open_checked
+from opstage.loader.store.cache import Cache
+from opstage.loader.store.store import Store
 
 FIGURES_EVERY = 0.25
 
@@ -75,10 +78,14 @@ class Worker:
         supervisor = self._supervisor
         forward(orders.log_levels, f"worker of {orders.spec.name}", self._log)
         classes = tuple(_import_op(*name) for name in orders.python_ops)
-        source = replace(orders.spec.source, scratch=scratch)
         options = orders.spec.options.updated("load", {"ops": classes})
-        spec = replace(orders.spec, source=source, options=options)
-        self._services = await start_services(supervisor, orders.device)
+        spec = replace(orders.spec, options=options)
+        # Another name for one of the cache's files may have been damaged since the host read it.
+        for path in map(str, (spec.source.data or {}).values()):
+            if not open_checked(Path(path)):
+                raise LoadError(f"the stored copy of model {spec.name!r} is missing or damaged")
+        store = Store(Cache.from_environment(), scratch, orders.store)
+        self._services = await start_services(supervisor, orders.device, store)
         self._executor = LocalExecutor(self._services, spec)
         os.mkdir(scratch, 0o700)
         try:

@@ -122,6 +122,7 @@ void bind_ops(nb::module_& module) {
       .def_static("native", make_native)
       .def_static("python", make_python_node, "spec"_a, "execute"_a, "infer"_a.none(),
                   "thread_safe"_a)
+      .def_prop_ro("infers_shapes", &Node::infers_shapes)
       .def("prepare", [](Node& node) { without_gil([&] { native(node).prepare(); }); })
       .def("serialize",
            [](Node& node) {

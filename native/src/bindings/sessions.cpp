@@ -1,5 +1,8 @@
 // ONNX Runtime's environment and sessions.
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/variant.h>
+
+#include <system_error>
 
 #include "bindings/python.hpp"
 #include "ort/session.hpp"
@@ -9,6 +12,9 @@ namespace {
 
 using ort::Session;
 using Environment = Handle<ort::Environment>;
+using Blob = Handle<ort::Blob>;
+using Packs = Handle<ort::Packs>;
+using Weight = std::tuple<std::string, int, std::vector<int64_t>, Blob*, bool, bool>;
 
 std::string path_of(nb::handle path) {
   return nb::bytes(nb::module_::import_("os").attr("fsencode")(path)).c_str();
@@ -20,21 +26,46 @@ std::shared_ptr<Session> make_session(Environment& environment, nb::handle model
                                       bool plan_memory, nb::handle save_to,
                                       std::vector<std::shared_ptr<Node>> nodes,
                                       const std::vector<Handle<Library>*>& libraries,
-                                      uintptr_t gpu_stream) {
+                                      uintptr_t gpu_stream, const std::vector<Weight>& weights,
+                                      Packs* packs, bool on_demand) {
   ort::SessionSettings settings{threads, optimization, std::move(config), std::move(providers),
                                 plan_memory};
   if (!save_to.is_none()) settings.save_to = path_of(save_to);
   settings.gpu_stream = gpu_stream;
   settings.nodes = std::move(nodes);
   for (auto* library : libraries) settings.libraries.push_back(library->get());
-  const bool is_path = !nb::isinstance<nb::bytes>(model);
-  const std::string path = is_path ? path_of(model) : "";
-  const std::string_view source =
-      is_path ? path : std::string_view(PyBytes_AS_STRING(model.ptr()), nb::len(model));
+  for (auto& [name, type, shape, blob, packed, apart] : weights) {
+    settings.weights.push_back({name, type, shape, blob->get(), packed, apart});
+  }
+  if (packs) settings.packs = packs->get();
+  settings.on_demand = on_demand;
+  ort::ModelBytes source;
+  if (nb::isinstance<nb::bytes>(model)) {
+    source = std::string_view(PyBytes_AS_STRING(model.ptr()), nb::len(model));
+  } else if (nb::isinstance<Blob>(model)) {
+    source = nb::cast<Blob&>(model).get();
+  } else {
+    source = path_of(model);
+  }
   auto shared = environment.get();
   return without_gil([&] {
-    return process::make<Session>(std::move(shared), source, is_path, std::move(settings));
+    return process::make<Session>(std::move(shared), std::move(source), std::move(settings));
   });
+}
+
+Blob open_blob(nb::handle path) try {
+  const std::string name = path_of(path);
+  return {without_gil([&] { return process::make<ort::Blob>(name); })};
+} catch (const std::system_error& error) {
+  errno = error.code().value();
+  PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path.ptr());
+  throw nb::python_error();
+}
+
+nb::object view_of(Blob& blob) {
+  const std::string_view bytes = blob.get()->bytes();
+  return nb::steal(
+      PyMemoryView_FromMemory(const_cast<char*>(bytes.data()), bytes.size(), PyBUF_READ));
 }
 
 nb::object to_tuple(const ort::Type& type) {
@@ -72,14 +103,33 @@ void bind_sessions(nb::module_& module) {
            "path"_a, "threads"_a)
       .def_prop_ro("threads", [](Environment& self) { return self.get()->threads; })
       .def("providers", [](Environment& self) { return self.get()->providers(); })
+      .def("build",
+           [](Environment&) {
+             return ort::api_base->GetVersionString() + std::string(" ") +
+                    ort::api.GetBuildInfoString();
+           })
       .def("serve_memory",
            [](Environment& self, int ordinal) { self.get()->serve_memory(ordinal); })
       .def("close", &Environment::close);
 
+  module.attr("MOST_MAPPED") = ort::kMostMapped;
+  nb::class_<Blob>(module, "Blob")
+      .def(nb::new_(&open_blob), "path"_a)
+      .def("view", view_of)
+      .def("page_out", [](Blob& self) { without_gil([blob = self.get()] { blob->page_out(); }); })
+      .def("close", &Blob::close);
+
+  nb::class_<Packs>(module, "Packs")
+      .def(nb::new_([](Environment&) { return Packs{process::make<ort::Packs>()}; }),
+           "environment"_a)
+      .def("close", &Packs::close);
+
   nb::class_<Session>(module, "Session")
       .def(nb::new_(&make_session), "environment"_a, "model"_a, "threads"_a, "optimization"_a,
            "config"_a, "providers"_a, "plan_memory"_a, "save_to"_a.none(), "nodes"_a, "libraries"_a,
-           "gpu_stream"_a = 0)
+           "gpu_stream"_a = 0, "weights"_a = nb::tuple(), "packs"_a.none() = nb::none(),
+           "on_demand"_a = false)
+      .def("inferred", &Session::inferred)
       .def("inputs", describe<Session::Side::inputs>)
       .def("defaults", describe<Session::Side::defaults>)
       .def("outputs", describe<Session::Side::outputs>)

@@ -67,7 +67,7 @@ void* allocate(OrtAllocator*, size_t size) {
     // Some kernels ask for scratch inside a parallel loop, whose other threads would crash if this
     // one unwound. So a refused wide run is lent what could be that, until its node ends.
     void* data = charge(*job, size, false);
-    if (data || job->threads == 1 || size > kLargestScratch) return given(data);
+    if (data || !job->in_wide_session || size > kLargestScratch) return given(data);
   }
   return given(std::aligned_alloc(kAlignment, round_up(size + kOverrun, kAlignment)));
 }

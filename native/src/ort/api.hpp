@@ -9,10 +9,6 @@
   X(0, CreateStatus, OrtStatus*, (int, const char*))                                              \
   X(1, GetErrorCode, int, (const OrtStatus*))                                                     \
   X(2, GetErrorMessage, const char*, (const OrtStatus*))                                          \
-  X(7, CreateSession, OrtStatus*,                                                                 \
-    (const OrtEnv*, const char*, const OrtSessionOptions*, OrtSession**))                         \
-  X(8, CreateSessionFromArray, OrtStatus*,                                                        \
-    (const OrtEnv*, const void*, size_t, const OrtSessionOptions*, OrtSession**))                 \
   X(9, Run, OrtStatus*,                                                                           \
     (OrtSession*, const OrtRunOptions*, const char* const*, const OrtValue* const*, size_t,       \
      const char* const*, size_t, OrtValue**))                                                     \
@@ -108,8 +104,17 @@
   X(147, SetGlobalIntraOpNumThreads, OrtStatus*, (OrtThreadingOptions*, int))                     \
   X(148, SetGlobalInterOpNumThreads, OrtStatus*, (OrtThreadingOptions*, int))                     \
   X(149, SetGlobalSpinControl, OrtStatus*, (OrtThreadingOptions*, int))                           \
+  X(150, AddInitializer, OrtStatus*, (OrtSessionOptions*, const char*, const OrtValue*))          \
   X(158, ModelMetadataGetGraphDescription, OrtStatus*,                                            \
     (const OrtModelMetadata*, OrtAllocator*, char**))                                             \
+  X(166, CreatePrepackedWeightsContainer, OrtStatus*, (OrtPrepackedWeightsContainer**))           \
+  X(167, ReleasePrepackedWeightsContainer, void, (OrtPrepackedWeightsContainer*))                 \
+  X(168, CreateSessionWithPrepackedWeightsContainer, OrtStatus*,                                  \
+    (const OrtEnv*, const char*, const OrtSessionOptions*, OrtPrepackedWeightsContainer*,         \
+     OrtSession**))                                                                               \
+  X(169, CreateSessionFromArrayWithPrepackedWeightsContainer, OrtStatus*,                         \
+    (const OrtEnv*, const void*, size_t, const OrtSessionOptions*, OrtPrepackedWeightsContainer*, \
+     OrtSession**))                                                                               \
   X(176, RegisterAllocator, OrtStatus*, (OrtEnv*, OrtAllocator*))                                 \
   X(192, HasValue, OrtStatus*, (const OrtValue*, int*))                                           \
   X(204, SessionOptionsAppendExecutionProvider_CUDA_V2, OrtStatus*,                               \
@@ -118,6 +123,8 @@
   X(206, UpdateCUDAProviderOptions, OrtStatus*,                                                   \
     (OrtCUDAProviderOptionsV2*, const char* const*, const char* const*, size_t))                  \
   X(208, ReleaseCUDAProviderOptions, void, (OrtCUDAProviderOptionsV2*))                           \
+  X(210, AddExternalInitializers, OrtStatus*,                                                     \
+    (OrtSessionOptions*, const char* const*, const OrtValue* const*, size_t))                     \
   X(216, SessionOptionsAppendExecutionProvider, OrtStatus*,                                       \
     (OrtSessionOptions*, const char*, const char* const*, const char* const*, size_t))            \
   X(225, MemoryInfoGetDeviceType, void, (const OrtMemoryInfo*, int*))                             \
@@ -125,6 +132,7 @@
     (const OrtTypeInfo*, const OrtOptionalTypeInfo**))                                            \
   X(251, GetOptionalContainedTypeInfo, OrtStatus*, (const OrtOptionalTypeInfo*, OrtTypeInfo**))   \
   X(252, GetResizedStringTensorElementBuffer, OrtStatus*, (OrtValue*, size_t, size_t, char**))    \
+  X(254, GetBuildInfoString, const char*, ())                                                     \
   X(263, UpdateCUDAProviderOptionsWithValue, OrtStatus*,                                          \
     (OrtCUDAProviderOptionsV2*, const char*, void*))                                              \
   X(268, ShapeInferContext_GetInputTypeShape, OrtStatus*,                                         \
@@ -156,6 +164,7 @@ struct OrtMapTypeInfo;
 struct OrtMemoryInfo;
 struct OrtModelMetadata;
 struct OrtOptionalTypeInfo;
+struct OrtPrepackedWeightsContainer;
 struct OrtRunOptions;
 struct OrtSequenceTypeInfo;
 struct OrtSession;

@@ -42,7 +42,7 @@ class Symbols {
   std::vector<std::string> names_;
 };
 
-void infer_shapes(Node& node, OrtShapeInferContext* context) {
+void infer_shapes(Node& node, OrtShapeInferContext* context, std::set<std::string>& inferred) {
   const NodeSpec& spec = node.spec;
   Symbols symbols;
   Shapes shapes(spec);
@@ -64,6 +64,7 @@ void infer_shapes(Node& node, OrtShapeInferContext* context) {
   for (size_t slot = 0, index = 0; slot < spec.outputs.size(); index += spec.outputs[slot++]) {
     if (!spec.outputs[slot] || !shapes.outputs[slot]) continue;
     Shape& shape = *shapes.outputs[slot];
+    inferred.insert(spec.type + "/" + std::to_string(slot) + spell(shape));
     std::vector<std::string> names(shape.size());
     std::vector<const char*> pointers;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -80,7 +81,7 @@ void infer_shapes(Node& node, OrtShapeInferContext* context) {
 }
 
 OrtStatus* infer(const OrtCustomOp* op, OrtShapeInferContext* context) try {
-  infer_shapes(*ours(op).node, context);
+  infer_shapes(*ours(op).node, context, ours(op).owner->inferred);
   return nullptr;
 } catch (...) {
   // ONNX Runtime would ignore a status.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "ops/node.hpp"
 #include "ort/environment.hpp"
@@ -26,7 +27,8 @@ class CustomOps {
   void add(const std::vector<std::shared_ptr<Node>>& nodes, bool with_gpu,
            OrtSessionOptions* options);
 
-  std::optional<Error> failure;  // The first in `infer_shapes`, while the session is made.
+  std::optional<Error> failure;    // The first in `infer_shapes`, while the session is made.
+  std::set<std::string> inferred;  // Each shape that it gave then.
 
  private:
   std::deque<Overload> overloads_;

@@ -60,7 +60,8 @@ void SessionGraph::run(Job& job, Arguments& arguments) const {
     output_names.push_back(outputs[output.index].c_str());
     made.push_back(place_for(output, arguments, job).release());
   }
-  const Session& session = job.threads > 1 ? *wide_ : *narrow_;
+  job.in_wide_session = job.threads > 1 || !narrow_->ready();
+  const Session& session = job.in_wide_session ? *wide_ : *narrow_;
   try {
     check(api.Run(session.handle(), static_cast<RunOptions&>(*job.lane->brake).handle.get(),
                   input_names.data(), given.data(), given.size(), output_names.data(), made.size(),

@@ -7,6 +7,14 @@
 namespace opstage::ort {
 namespace {
 
+// Making a session costs about as much as this many runs, so one that is wanted less is not made.
+constexpr uint64_t kDemands = 4;
+
+bool flushes_denormals(const SessionSettings& settings) {
+  const auto found = settings.config.find("session.set_denormal_as_zero");
+  return found != settings.config.end() && found->second == "1";
+}
+
 void append_provider(OrtSessionOptions* options, const std::string& name, const Entries& entries,
                      uintptr_t gpu_stream) {
   std::vector<const char*> keys, values;
@@ -57,29 +65,74 @@ std::string take(char* text) {
 
 }  // namespace
 
-Session::Session(std::shared_ptr<Environment> environment, std::string_view model, bool is_path,
+Session::Session(std::shared_ptr<Environment> environment, ModelBytes model,
                  SessionSettings settings)
     : parts_(std::make_unique<Parts>()) {
   parts_->environment = std::move(environment);
+  parts_->model = std::move(model);
   parts_->settings = std::move(settings);
-  // Constants are folded on this thread, and the process's first session would leave it changed.
-  const Denormals denormals(denormals_are_zero());
-  auto options = make_options(parts_->settings);
-  parts_->ops.add(parts_->settings.nodes, parts_->settings.gpu_stream != 0, options.get());
-  const OrtEnv* env = parts_->environment->handle;
-  try {
-    parts_->session = is_path ? make(api.ReleaseSession, api.CreateSession, env,
-                                     std::string(model).c_str(), options.get())
-                              : make(api.ReleaseSession, api.CreateSessionFromArray, env,
-                                     model.data(), model.size(), options.get());
-  } catch (const Error&) {
-    if (!parts_->ops.failure) throw;
+  if (!parts_->settings.on_demand) {
+    parts_->build();
+  } else if (std::holds_alternative<std::string_view>(parts_->model)) {
+    throw Error("a session that is made on demand needs a path or a blob");
   }
-  if (parts_->ops.failure) throw *parts_->ops.failure;
+}
+
+void Session::Parts::build() {
+  // Constants are folded on this thread, and the process's first session would leave it changed.
+  const Denormals denormals(flushes_denormals(settings));
+  auto options = make_options(settings);
+  ops.add(settings.nodes, settings.gpu_stream != 0, options.get());
+  weights = lend_weights(settings.weights, options.get());
+  const OrtEnv* env = environment->handle;
+  auto* packs = settings.packs ? settings.packs->handle.get() : nullptr;
+  auto* blob = std::get_if<std::shared_ptr<Blob>>(&model);
+  try {
+    if (auto* path = std::get_if<std::string>(&model)) {
+      session = make(api.ReleaseSession, api.CreateSessionWithPrepackedWeightsContainer, env,
+                     path->c_str(), options.get(), packs);
+    } else {
+      const std::string_view bytes = blob ? (*blob)->bytes() : std::get<std::string_view>(model);
+      session = make(api.ReleaseSession, api.CreateSessionFromArrayWithPrepackedWeightsContainer,
+                     env, bytes.data(), bytes.size(), options.get(), packs);
+    }
+  } catch (const Error&) {
+    if (!ops.failure) throw;
+  }
+  if (ops.failure) throw *ops.failure;
+  if (blob) (*blob)->page_out();
+  for (const Weight& weight : settings.weights) {
+    if (weight.packed) weight.blob->page_out();
+  }
+  built.store(true, std::memory_order_release);
+}
+
+bool Session::ready() const {
+  if (!parts_) return false;
+  if (parts_->built.load(std::memory_order_acquire)) return true;
+  if (++parts_->demands != kDemands) return false;
+  try {
+    parts_->builder = std::jthread([parts = parts_.get()] {
+      const process::Busy busy;
+      try {
+        parts->build();
+      } catch (const std::exception&) {
+        // Short of memory, so the model goes on with the session that it has.
+      }
+    });
+  } catch (const std::system_error&) {
+    parts_->demands = 0;  // There may be a thread to spare later.
+  }
+  return false;
 }
 
 OrtSession* Session::handle() const {
-  return parts_ ? parts_->session.get() : throw Error("the session is closed");
+  return parts_ && parts_->built ? parts_->session.get() : throw Error("the session is not open");
+}
+
+const std::set<std::string>& Session::inferred() const {
+  handle();
+  return parts_->ops.inferred;
 }
 
 std::vector<bool> Session::outputs_on_gpu() const {
@@ -94,10 +147,7 @@ std::vector<bool> Session::outputs_on_gpu() const {
   return on_gpu;
 }
 
-bool Session::denormals_are_zero() const {
-  const auto found = parts_->settings.config.find("session.set_denormal_as_zero");
-  return found != parts_->settings.config.end() && found->second == "1";
-}
+bool Session::denormals_are_zero() const { return flushes_denormals(parts_->settings); }
 
 bool Session::needs_gil() const {
   return std::ranges::any_of(parts_->settings.nodes, [](auto& node) { return node->needs_gil(); });

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <optional>
+#include <thread>
+#include <variant>
 
 #include "base/library.hpp"
 #include "ops/node.hpp"
 #include "ort/custom_op.hpp"
 #include "ort/environment.hpp"
 #include "ort/types.hpp"
+#include "ort/weights.hpp"
 
 namespace opstage::ort {
 
@@ -23,7 +27,13 @@ struct SessionSettings {
   std::vector<std::shared_ptr<Node>> nodes;
   std::vector<std::shared_ptr<Library>> libraries;  // Those with a RegisterCustomOps.
   uintptr_t gpu_stream = 0;  // Where the CUDA provider runs, if that is among the providers.
+  std::vector<Weight> weights;
+  std::shared_ptr<Packs> packs;
+  bool on_demand = false;  // Not made until `ready` has been asked a few times.
 };
+
+// A path, bytes that last until the constructor returns, or a blob.
+using ModelBytes = std::variant<std::string, std::string_view, std::shared_ptr<Blob>>;
 
 struct Metadata {
   Entries pairs;
@@ -36,25 +46,35 @@ class Session {
  public:
   enum class Side { inputs, defaults, outputs };
 
-  // `model` is a path, or else the model's bytes.
-  Session(std::shared_ptr<Environment> environment, std::string_view model, bool is_path,
-          SessionSettings settings);
+  Session(std::shared_ptr<Environment> environment, ModelBytes model, SessionSettings settings);
 
+  // Whether it can run. One that is on demand is made by a thread of its own, and never if that
+  // fails.
+  bool ready() const;
   OrtSession* handle() const;
   std::vector<std::pair<std::string, Type>> describe(Side side) const;
   Metadata metadata() const;
   // For each output, whether the graph makes it on the GPU.
   std::vector<bool> outputs_on_gpu() const;
+  // What its nodes have said of their shapes.
+  const std::set<std::string>& inferred() const;
   bool needs_gil() const;
   bool denormals_are_zero() const;
   void close() { parts_.reset(); }
 
  private:
   struct Parts {  // Destroyed from the bottom up.
+    void build();
+
     std::shared_ptr<Environment> environment;
+    ModelBytes model;
     SessionSettings settings;
     CustomOps ops;
+    std::vector<Owned<OrtValue>> weights;
     Owned<OrtSession> session{nullptr, nullptr};
+    std::atomic<bool> built{false};
+    std::atomic<uint64_t> demands{0};
+    std::jthread builder;
   };
   std::unique_ptr<Parts> parts_;
 };

@@ -39,6 +39,7 @@ struct Job : Plan {
   Executor* executor = nullptr;
   std::optional<Error> error;
   std::optional<Error> refusal;  // Why our allocator refused the engine.
+  bool in_wide_session = false;  // Even a narrow run is, until the model has a narrow session.
   std::atomic<bool> cancelled{false};
   std::vector<std::shared_ptr<Block>> uploads;  // What the GPU may read until the run has ended.
 

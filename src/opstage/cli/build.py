@@ -8,7 +8,7 @@ import typer
 
 from opstage.cli.console import progress
 from opstage.cli.options import split_flags
-from opstage.loader.build.builder import build_ops, is_source
+from opstage.loader.build.builder import build_ops, is_cached, is_source
 from opstage.loader.files import atomically
 
 
@@ -41,4 +41,8 @@ def command(
     if output:
         with atomically(output) as file:
             shutil.copy(library, file.name)
+    elif not is_cached(library):
+        raise ValueError(
+            "the cache is off or cannot keep the library; give it a place with --output"
+        )
     print(output or library)

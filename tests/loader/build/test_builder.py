@@ -1,7 +1,9 @@
 import ctypes
+import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 
 from opstage.errors import LoadError
 from opstage.loader.build.builder import build_ops, get_include, is_source
+from opstage.loader.store.upkeep import size_of
 
 
 @pytest.fixture(autouse=True)
@@ -102,6 +105,39 @@ def test_a_damaged_build_is_replaced():
     assert build_ops("op.c").read_bytes() == good
 
 
+@pytest.mark.parametrize("manifest", ["", "[]", '{"headers": 1}', '{"headers": {"files": [1]}}'])
+def test_a_build_with_a_damaged_manifest_is_replaced(compiles, manifest):
+    build_ops("op.c").with_name("manifest.json").write_text(manifest)
+    assert (answer("op.c"), compiles()) == (1, 2)
+
+
+@pytest.mark.parametrize("cache", ["off", "op.c/below-a-file"])
+def test_without_a_cache_a_build_lasts_as_long_as_the_process(monkeypatch, compiles, cache):
+    monkeypatch.setenv("OPSTAGE_CACHE", cache)
+    script = (
+        "import ctypes, opstage; path = opstage.build_ops('op.c'); "
+        "print(ctypes.CDLL(opstage.build_ops('op.c')).answer(), path)"
+    )
+    value, path = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert (value, compiles()) == ("1", 1)
+    assert not Path(path).parents[2].exists()
+
+
+def test_a_build_outlives_the_deletion_of_the_cache(tmp_path):
+    write(tmp_path / "logging-cc", f'#!/bin/sh\nrm -rf {tmp_path}/cache\nexec cc "$@"\n')
+    assert answer("op.c") == 1
+
+
+def test_the_least_recently_used_build_goes_first(monkeypatch):
+    first, second = (build_ops("op.c", [f"-DN={n}"]) for n in (1, 2))
+    for age, library in enumerate((second, first), 1):
+        os.utime(library.parents[1], (0, time.time() - age))
+    build_ops("op.c", ["-DN=1"])
+    monkeypatch.setenv("OPSTAGE_CACHE_LIMIT", str(int(2.5 * size_of(first.parents[1]))))
+    third = build_ops("op.c", ["-DN=3"])
+    assert [library.exists() for library in (first, second, third)] == [True, False, True]
+
+
 def test_many_threads_and_processes_compile_once(compiles):
     script = "from opstage.loader.build.builder import build_ops; print(build_ops('op.c'), end='')"
     with ThreadPoolExecutor(50) as pool:
@@ -125,9 +161,10 @@ def test_what_cannot_be_built_says_why(monkeypatch):
         build_ops("value.h")
     with pytest.raises(TypeError, match="list of strings"):
         build_ops("op.c", "-O3")
-    monkeypatch.setenv("OPSTAGE_CACHE", "op.c")
-    with pytest.raises(LoadError, match="OPSTAGE_CACHE"):
+    monkeypatch.setenv("OPSTAGE_CACHE_LIMIT", "plenty")
+    with pytest.raises(LoadError, match="OPSTAGE_CACHE_LIMIT is 'plenty'"):
         build_ops("op.c")
+    monkeypatch.delenv("OPSTAGE_CACHE_LIMIT")
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", ".")
     with pytest.raises(LoadError, match=r"no C compiler.*\$CC"):

@@ -54,7 +54,7 @@ def random_graph(rng, depth):
 def walked(data):
     model, left_out = parse_model(Reader("model", data, len(data)), whole=False)
     for tensor, blocks in left_out:
-        tensor.raw_data = b"".join(blocks)
+        tensor.raw_data = b"".join(blocks())
     return model
 
 

@@ -15,6 +15,7 @@ import pytest
 from opstage.errors import LoadError, UntrustedCodeError
 from opstage.loader.files import Reader
 from opstage.loader.graph.copy import ModelSource, open_graph
+from opstage.loader.graph.weights import to_array
 from opstage.loader.libraries.bundle import make_bundle
 from opstage.loader.packages.package import (
     NodeState,
@@ -94,7 +95,7 @@ def test_a_package_holds_everything(packed, bundle, form):
         packed.unlink()
         assert (package.bundles, package.states) == ((bundle,), STATES)
         assert_answers(package)
-    assert not os.path.exists(package.source.graph)
+    assert not os.path.exists(package.source.graph.path)
 
 
 def test_format_1_always_opens():
@@ -104,7 +105,7 @@ def test_format_1_always_opens():
         assert [note.name for note in bundle.notes()] == ["Shift"]
         assert package.states == {"0": NodeState("demo", "Shift", np.float32(42).tobytes())}
         with open_graph(package.source) as graph:
-            assert graph.weights.to_array(graph.proto.graph.initializer[0])[-1] == 1023
+            assert to_array(graph.weights, graph.proto.graph.initializer[0])[-1] == 1023
 
 
 def test_the_same_content_gives_the_same_bytes(tmp_path, bundle):

@@ -1,0 +1,1 @@
+"""Weights by their content, and the cache that outlasts the process."""
