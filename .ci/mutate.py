@@ -64,7 +64,7 @@ MUTATIONS = {
     ),
     "skip the digest check: a model's files, if their times are the same": Mutation(
         "loader/graph/digests.py",
-        {"checksum.update(block)": "pass"},
+        {"= checksum.hexdigest()": "= ''"},
         "tests/loader/store/test_cache.py -k every_time",
     ),
     "share a registry": Mutation(

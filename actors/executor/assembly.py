@@ -78,8 +78,8 @@ class Assembler:
             if (digest := seen.digest) is None:
                 if self._weights.cache.root is None:
                     return None
-                with open_graph(self._spec.source, self._weights) as graph:
-                    seen.remember(graph, digest := graph.digest())
+                with open_graph(self._spec.source, self._weights, seen.before_reading) as graph:
+                    seen.remember(digest := graph.digest())
             if plan := self._weights.cache.read(self._key(digest), Plan):
                 with suppress(MissingBlobError):
                     self._size_up(plan.program)
@@ -102,12 +102,12 @@ class Assembler:
         seen = Sighting(source, weights.cache)
         if seen.digest and (plan := self._from_cache(self._key(seen.digest), resources, to_sleep)):
             return plan
-        with open_graph(source, weights) as graph:
+        with open_graph(source, weights, seen.before_reading) as graph:
             key = ""
             if weights.cache.root and (to_sleep or self._spec.options.batching or not graph.small):
                 key = self._key(digest := graph.digest())
                 if digest != seen.digest:
-                    seen.remember(graph, digest)
+                    seen.remember(digest)
                     if plan := self._from_cache(key, resources, to_sleep):
                         return plan
             plan = self._work_out(graph, resources, key, True)
@@ -192,7 +192,7 @@ class Assembler:
         for name in (program.graph, *program.files) if program.files else ():
             self._weights.keep(name, check=not checked)
         for weight in program.weights:
-            self._weights.map(weight.blob)
+            self._weights.map(weight.blob, check=not checked)
         if program.graph and not program.files:
             self._weights.map(program.graph)
 

@@ -54,10 +54,6 @@ class Graph:
         self.proto: ModelProto | None = None
         """The graph, whose large tensors are in `weights`. None for the .ort format."""
         self.weight_bytes = 0
-        self.locations: list[str] = []
-        """Those of the external data that it was read from."""
-        self.versions: list[str] = []
-        """Of the model's file and then of each of those, before they were read."""
         self.small = False
         """Whether it is all in memory, with nothing in the store."""
         self._ort: bytes | str = b""
@@ -85,9 +81,9 @@ class Graph:
             return stored
         return self.weights.folder / stored if self.proto else self.weights.map(stored)
 
-    def _copy(self, source: ModelSource) -> None:
+    def _copy(self, source: ModelSource, on_read: Callable[[str, Reader], None]) -> None:
         with writing(self.label), open_model(source) as reader:
-            self.versions.append(reader.version())
+            on_read("", reader)
             self.small = reader.size <= _SMALL_MODEL
             if is_ort_format(reader.head()):
                 self.weight_bytes, blocks = reader.size, partial(reader.blocks, 0, reader.size)
@@ -99,9 +95,8 @@ class Graph:
                 as_text(value.name)
             for location, stored in _by_location(source, self.proto).items():
                 with open_data(source, location) as data:
-                    self.versions.append(data.version())
+                    on_read(location, data)
                     adopt(self.weights, stored, data)
-                self.locations.append(location)
                 self.small &= not any(map(is_external, stored))
             store_left_out(self.weights, self.proto, left_out)
         self.weight_bytes = sum(byte_size(tensor) for tensor, _ in tensors(self.proto))
@@ -152,14 +147,19 @@ def writing(label: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_graph(source: ModelSource, weights: WeightLease | None = None) -> Iterator[Graph]:
+def open_graph(
+    source: ModelSource,
+    weights: WeightLease | None = None,
+    on_read: Callable[[str, Reader], None] = lambda *_: None,
+) -> Iterator[Graph]:
     """Check and copy a model. Its own files are not touched again once the block is entered.
 
     Its weights stay in the lease, if one is given. Otherwise they last as long as the block.
+    `on_read` gets each file before it is read, with its location, or "" for the model's own.
     """
     graph = Graph(source.label, weights or WeightLease(Store(Cache(None))))
     try:
-        graph._copy(source)
+        graph._copy(source, on_read)
         yield graph
     except UnicodeDecodeError as error:  # Protobuf reads such a name, but will not write it.
         raise LoadError(

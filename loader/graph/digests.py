@@ -4,20 +4,25 @@ Its files are always read. One passes for the same only if it is the same inode,
 and the same checksum. A checksum alone could be forged, and times alone can miss a change.
 """
 
+from contextlib import suppress
+
 import msgspec
 from xxhash import xxh3_128
 
 from opstage.errors import LoadError
 from opstage.loader.files import Reader
-from opstage.loader.graph.copy import Graph, ModelSource, open_data, open_model
+from opstage.loader.graph.copy import ModelSource, open_data, open_model
 from opstage.loader.store.cache import Cache
 from opstage.loader.store.keys import key_of
+
+_BLOCK = 256 << 10
+"""It stays in the CPU's cache from the read to the checksum."""
 
 
 class _Seen(msgspec.Struct, frozen=True):
     digest: str
-    data: dict[str, str]
-    """The mark of each external-data location."""
+    marks: dict[str, tuple[str, str]]
+    """The version and checksum of each external-data location, and under "" of the model."""
 
 
 class Sighting:
@@ -26,36 +31,36 @@ class Sighting:
     def __init__(self, source: ModelSource, cache: Cache) -> None:
         self.digest: str | None = None
         """What `Graph.digest` gave for them, if they are known."""
-        self._source, self._cache, self._key = source, cache, ""
-        if cache.root is None or isinstance(source.graph, bytes):
+        self._cache = cache
+        self._wanted = cache.root is not None and not isinstance(source.graph, bytes)
+        self._checksums: dict[str, str] = {}
+        self._marks: dict[str, tuple[str, str]] = {}
+        if not self._wanted:
             return
         with open_model(source) as reader:
-            self._mark = _mark(reader)
-        self._key = key_of("digest", self._mark)
-        if (seen := cache.read(self._key, _Seen)) and seen.data == self._data(list(seen.data)):
+            seen = cache.read(key_of("digest", reader.version()), _Seen)
+            if not seen or self._mark(reader) != seen.marks[""]:
+                return
+        with suppress(LoadError):  # A load that needs the file reports it.
+            for location in filter(None, seen.marks):
+                with open_data(source, location) as reader:
+                    if self._mark(reader) != seen.marks[location]:
+                        return
             self.digest = seen.digest
 
-    def remember(self, graph: Graph, digest: str) -> None:
-        """Note the digest of the graph that has just been read from them."""
-        if not self._key:
-            return
-        marks = self._data(graph.locations) or {}
-        if graph.versions == [mark.partition(" ")[0] for mark in (self._mark, *marks.values())]:
-            self._cache.write(self._key, _Seen(digest, marks))
+    def before_reading(self, location: str, reader: Reader) -> None:
+        """For `open_graph`. A file that changes after this will not pass for what was read."""
+        if self._wanted:
+            self._marks[location] = self._mark(reader)
 
-    def _data(self, locations: list[str]) -> dict[str, str] | None:
-        marks = {}
-        try:
-            for location in locations:
-                with open_data(self._source, location) as reader:
-                    marks[location] = _mark(reader)
-        except LoadError:  # A load that needs the file reports it.
-            return None
-        return marks
+    def remember(self, digest: str) -> None:
+        if self._marks:
+            self._cache.write(key_of("digest", self._marks[""][0]), _Seen(digest, self._marks))
 
-
-def _mark(reader: Reader) -> str:
-    version, checksum = reader.version(), xxh3_128()
-    for block in reader.blocks(0, reader.size):
-        checksum.update(block)
-    return f"{version} {checksum.hexdigest()}"
+    def _mark(self, reader: Reader) -> tuple[str, str]:
+        if (version := reader.version()) not in self._checksums:
+            checksum = xxh3_128()
+            for start in range(0, reader.size, _BLOCK):
+                checksum.update(reader.read(start, min(start + _BLOCK, reader.size)))
+            self._checksums[version] = checksum.hexdigest()
+        return version, self._checksums[version]

@@ -96,9 +96,10 @@ class WeightLease:
         """Keep a blob that has a file already. Without `check`, a kept file is taken as sound."""
         return self._keep(name, None, check)
 
-    def map(self, name: str) -> _core.Blob:
+    def map(self, name: str, *, check: bool = True) -> _core.Blob:
+        """Without `check`, a kept file is taken as sound."""
         with self._using(name) as entry:
-            entry.blob = entry.blob or self._open(entry)
+            entry.blob = entry.blob or self._open(entry, check)
             if name not in self._mapped:
                 self._mapped[name] = entry
                 entry.mappers += 1
@@ -163,11 +164,13 @@ class WeightLease:
         if self._released:
             raise ClosedError("the model's weights have been released")
 
-    def _open(self, entry: _Entry) -> _core.Blob:
+    def _open(self, entry: _Entry, check: bool = True) -> _core.Blob:
         for path in self._store.others(entry.name):
             with suppress(OSError):
                 if blob := open_checked(path):
                     return blob
+        if entry.keepers and not check:
+            return _core.Blob(str(self.folder / entry.name))
         if entry.keepers and (blob := open_checked(self.folder / entry.name)):
             return blob
         raise MissingBlobError(f"the stored weights {entry.name[:12]} are missing or damaged")
