@@ -105,9 +105,14 @@ class Cache:
             new = [name for name in blobs if not (folder / name).exists()]
             full = self.count(upkeep.on_disk(len(note)) + sum(sizes[name] for name in new))
             # The note goes first, or a prune would take the blobs for orphans.
-            _place(self.part("notes", make=True) / key, lambda path: write_new(path, [note]))
-            for name in new:
-                _place(folder / name, partial(link_or_copy, blobs[name]))
+            path = self.part("notes", make=True) / key
+            _place(path, lambda draft: write_new(draft, [note]))
+            try:
+                for name in new:
+                    _place(folder / name, partial(link_or_copy, blobs[name]))
+            except OSError:
+                path.unlink()
+                raise
             if full:
                 self.make_room()
         except (OSError, UnicodeError) as error:

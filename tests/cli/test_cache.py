@@ -66,6 +66,12 @@ def test_wrong_arguments_remove_nothing(cache, words):
     assert Cache(cache).read("model-1", int) == 1
 
 
+def test_a_cache_that_cannot_be_cleared_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(os, "access", lambda *_: False)  # Root may write to any folder.
+    assert invoke(["cache", "clear"]) == 1
+    assert "read-only" in capsys.readouterr().err
+
+
 def test_build_needs_an_output_when_nothing_can_be_cached(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("OPSTAGE_CACHE", "off")
     (source := tmp_path / "op.c").write_text("int f(void) { return 1; }")

@@ -1,5 +1,6 @@
 """`opstage cache`"""
 
+import os
 from enum import StrEnum
 from typing import Annotated
 
@@ -45,9 +46,11 @@ def command(
         return print("The cache is turned off.")
     usage = upkeep.measure(cache.root)
     if action != Action.show:
+        if (folder := cache.root / upkeep.FORMAT).exists() and not os.access(folder, os.W_OK):
+            raise PermissionError(f"{folder} is read-only or another user's, so nothing is removed")
         if action == Action.clear:
-            upkeep.remove(cache.root / upkeep.FORMAT)
-        elif (cache.root / upkeep.FORMAT).exists():
+            upkeep.remove(folder)
+        elif folder.exists():
             upkeep.prune(cache.part(""), size)
         for path in list(upkeep.other_formats(cache.root)):
             upkeep.remove(path)

@@ -299,7 +299,7 @@ async def test_a_cache_that_takes_no_more_leaves_no_half_files(path, cache, monk
     monkeypatch.setattr("opstage.loader.store.cache.link_or_copy", copy)
     for _ in range(2):
         assert_array_equal(await answer(path), expected(tenant()))
-    assert files(cache / upkeep.FORMAT / "blobs") == []
+    assert (models(cache), files(cache / upkeep.FORMAT / "blobs")) == (0, [])
 
 
 async def test_a_cache_that_cannot_be_made_is_done_without(path, monkeypatch):

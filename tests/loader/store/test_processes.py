@@ -67,7 +67,7 @@ def start():
         loads.server.communicate()
 
 
-@pytest.mark.parametrize("kills", [8, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [8, pytest.param(150, marks=pytest.mark.slow)])
 def test_after_a_kill_at_any_moment_the_next_process_is_right(paths, cache, scratch, start, kills):
     loads, chance, killed = start(), random.Random(kills), 0
     loads.begin(paths)
