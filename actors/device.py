@@ -23,7 +23,7 @@ from opstage.device.traces import MAX_SPANS, Track
 from opstage.errors import LoadError, LoadTimeoutError
 from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
 from opstage.loader.store.store import Store
-from opstage.options import PluggableAllocator
+from opstage.options import PluggableAllocator, rank
 
 _STREAM_EVENTS = {
     "create": events.StreamCreated,
@@ -155,6 +155,7 @@ class Device(Actor):
             options.static_shapes is not None,
             options.max_queue,
             options.max_concurrency,
+            rank(options.priority),
         )
         self._resources.add(resources := Resources(self._context.backend, core))
         reply.resolve(resources)

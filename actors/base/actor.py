@@ -40,15 +40,11 @@ class Reply(Generic[R]):
     __slots__ = "deadline done error on_abandon pending poll value wake will_poll".split()
     value: R
 
-    def __init__(
-        self,
-        pending: set["Reply[Any]"] | None = None,
-        will_poll: bool = False,
-        deadline: float = math.inf,
-    ) -> None:
+    def __init__(self, pending: set["Reply[Any]"] | None = None, will_poll: bool = False) -> None:
         self.done = False
-        self.deadline = deadline
-        """When the asker will give up, by `time.monotonic`."""
+        self.deadline: float | None = None
+        """When the asker will give up, by `time.monotonic`. An ask leaves it to the handler, which
+        runs in the asker's task, to find that out if it matters."""
         self.error: BaseException | None = None
         self.wake: Callable[[], object] | None = None
         """Called once, when the answer is in."""
@@ -160,11 +156,8 @@ class Actor:
         wakeup = self._wakeup
         if not wakeup.is_current():
             raise self.supervisor.wrong_place()
-        if (deadline := wakeup.deadline()) != math.inf:
-            deadline += time.monotonic() - wakeup.now()
-        if deadline == -math.inf or wakeup.defers_interrupts:
-            await wakeup.raise_if_cancelled()
-        reply: Reply[R] = Reply(self._pending, True, deadline)
+        await wakeup.raise_if_cancelled()
+        reply: Reply[R] = Reply(self._pending, True)
         try:
             self.deliver(message, reply)
             if reply.done or reply.poll is not None:
@@ -176,6 +169,9 @@ class Actor:
         except BaseException:
             reply.abandon()
             raise
+        if reply.error is None:  # What `result` does, without the cost of a call.
+            reply.on_abandon = reply.poll = reply.wake = None
+            return reply.value
         return reply.result()
 
     def send(
@@ -186,8 +182,8 @@ class Actor:
         deadline: float = math.inf,
     ) -> Reply[R]:
         """Ask without a task: `wake` gets the reply once it is answered, perhaps at once."""
-        reply: Reply[R] = Reply(self._pending, will_poll, deadline)
-        reply.wake = lambda: wake(reply)
+        reply: Reply[R] = self.own_reply()
+        reply.wake, reply.will_poll, reply.deadline = lambda: wake(reply), will_poll, deadline
         self.deliver(message, reply)
         return reply
 
@@ -198,7 +194,9 @@ class Actor:
 
     def own_reply(self) -> Reply[Any]:
         """For work of its own, which is to be abandoned along with the asks."""
-        return Reply(self._pending)
+        reply: Reply[Any] = Reply(self._pending)
+        reply.deadline = math.inf
+        return reply
 
     def hand_over(self, reply: Reply[R]) -> Reply[R]:
         """Leave an answer to a thread or task, which gives it whatever becomes of this actor."""

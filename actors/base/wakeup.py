@@ -5,11 +5,11 @@ import contextvars
 import logging
 import os
 import threading
-import types
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -26,14 +26,10 @@ class Waiter(Protocol):
 class Wakeup(ABC):
     """An eventfd that the loop watches. The core signals it, and so does `post`."""
 
-    defers_interrupts = False
-    """Whether a Ctrl-C in protected code waits for `raise_if_cancelled`, and cancels no scope."""
-
     def __init__(self) -> None:
         backend = anyio.lowlevel.current_token().backend_class
         self.raise_if_cancelled: Callable[[], Awaitable[None]] = backend.checkpoint_if_cancelled
-        self.deadline: Callable[[], float] = backend.current_effective_deadline
-        self.now: Callable[[], float] = backend.current_time
+        self._backend = backend
         self.scope: Callable[..., anyio.CancelScope] = backend.create_cancel_scope
         """Unlike `anyio.CancelScope`, it works in a callback too."""
         self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -43,6 +39,11 @@ class Wakeup(ABC):
         self._lock = threading.RLock()  # A finalizer may post from inside `post`.
         self._closed = False
         _open.add(self)
+
+    def deadline(self) -> float:
+        """That of the scopes around the current task, by `time.monotonic`."""
+        deadline = self._backend.current_effective_deadline()
+        return deadline - self._backend.current_time() + time.monotonic()
 
     def post(self, callback: Callable[[], object]) -> bool:
         """From any thread, have the loop call this soon. False if it is too late."""
@@ -131,6 +132,10 @@ class _SteadyTask(asyncio.Task[None]):
         return False
 
 
+_TURN: Awaitable[None] = type("Turn", (), {"__await__": (None,).__iter__})()
+"""A bare `yield`, which costs a third of a generator's."""
+
+
 class _Asyncio(Wakeup):
     def __init__(self) -> None:
         super().__init__()
@@ -146,9 +151,8 @@ class _Asyncio(Wakeup):
     def is_current(self) -> bool:
         return asyncio._get_running_loop() is self._loop
 
-    @types.coroutine
-    def next_turn(self) -> Generator[None, None, None]:
-        yield
+    def next_turn(self) -> Awaitable[None]:
+        return _TURN
 
     def park(self, waiter: Waiter) -> Awaitable[None]:
         future: asyncio.Future[None] = self._loop.create_future()
@@ -161,8 +165,6 @@ class _Asyncio(Wakeup):
 
 
 class _Trio(Wakeup):
-    defers_interrupts = True
-
     def __init__(self) -> None:
         import trio
 

@@ -27,9 +27,6 @@ class Runner(Protocol[T]):
 
     label: str
 
-    def try_start(self, inputs: object, reply: Reply[Outputs], priority: int) -> bool:
-        """The short way, for inputs that need no conversion. False if they do, or it is full."""
-
     def check(self, run: Run) -> T:
         """Convert a request, or refuse it. Any thread may call this."""
 
@@ -61,9 +58,8 @@ class Admission(Generic[T]):
 
     def admit(self, run: Run, reply: Reply[Outputs]) -> None:
         priority = self._priority if run.priority is None else run.priority
-        plain = run.outputs is None and run.into is None and not self._waiting[priority]
-        if plain and self._runner.try_start(run.inputs, reply, priority):
-            return
+        if reply.deadline is None:
+            reply.deadline = self._supervisor.wakeup.deadline()
         try:
             with blaming_inputs():
                 run = replace(run, inputs=snapshot(run.inputs), into=snapshot(run.into))

@@ -33,7 +33,8 @@ class Executor(Actor):
     def why_not_ready(self) -> str | None:
         return self.refusal
 
-    def try_start(self, inputs: object, reply: Reply[Outputs], priority: int) -> bool:
+    def try_start(self, inputs: object, reply: Reply[Outputs], priority: int | None) -> bool:
+        """A short cut past admission, when nothing needs converting and nobody waits for room."""
         return False
 
     async def _finish_admitted(self, deadline: float) -> bool:
@@ -48,7 +49,9 @@ class Executor(Actor):
 
     @handles(Run)
     def _run(self, message: Run, reply: Reply[Outputs]) -> None:
-        self._admission.admit(message, reply)
+        plain = message.outputs is None and message.into is None
+        if not (plain and self.try_start(message.inputs, reply, message.priority)):
+            self._admission.admit(message, reply)
 
     @handles(Drain)
     def _drain(self, _: Drain, reply: Reply[None]) -> None:

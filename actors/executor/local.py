@@ -62,6 +62,7 @@ class LocalExecutor(Executor):
         with anyio.CancelScope(shield=True):  # Whatever happens, it has a shutdown to report.
             self._resources = resources = await self._services.device.ask(OpenResources(self.spec))
         self._core = resources.core
+        self._core.find_deadline = self._wakeup.deadline
         self.try_start = self._core.try_start  # type: ignore[assignment, method-assign]
         leases = await self._acquire_libraries()
         self._weights = weights = await self._services.loader.ask(AcquireWeights())
@@ -102,7 +103,7 @@ class LocalExecutor(Executor):
     async def _release(self, resources: Resources, released: anyio.Event) -> None:
         """Streams, then sessions, ops and memory, and only then the leases. Has no deadline."""
         name, version = self.spec.name, self.spec.version
-        self._core.on_doubt = None
+        self._core.on_doubt = self._core.find_deadline = None
         with suppress(ClosedError):  # The runtime has closed around quarantined work.
             await self._services.device.ask(ShutDown(resources, name, version))
             self._pending.clear()

@@ -302,6 +302,8 @@ class Executor:
 
     direct: bool
     """Whether `try_start` may take anything."""
+    find_deadline: Callable[[], float] | None
+    """For a receiver whose deadline is None. Not called if runs are too quick for one to matter."""
     on_doubt: Callable[..., object] | None
     """Called in place of a receiver when an answer from a batch must be checked: with that
     receiver, the request's source and priority, its outputs or a `Misfit`, and the length."""
@@ -316,6 +318,7 @@ class Executor:
         bind_streams: bool,
         max_queue: int,
         max_concurrency: int | None,
+        priority: int,
     ) -> None: ...
     def first_stream(self) -> int:
         """The handle of its first main stream, which is made if need be. Blocks."""
@@ -338,8 +341,8 @@ class Executor:
     ) -> None:
         """Each value's batch axis, padded axes and filler; where each named dimension is."""
     def set_joining(self, joins: bool, pads: bool, checks: bool) -> None: ...
-    def try_start(self, inputs: object, receiver: _Receiver, priority: int) -> bool:
-        """Queue a run for every output. False unless inputs are clean arrays and there is room."""
+    def try_start(self, inputs: object, receiver: _Receiver, priority: int | None) -> bool:
+        """Queue a run for every output. False for unclean arrays, with no room, or in a watch."""
     def prepare(
         self,
         inputs: Mapping[str, Any],

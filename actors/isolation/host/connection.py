@@ -1,6 +1,7 @@
 """One life of a worker as its host sees it: the asks in flight, their answers, and its end."""
 
 import itertools
+import math
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
@@ -131,7 +132,12 @@ class Connection:
             (_, outputs, into), blocks = message.request, message.blocks.copy()
             shapes = {name: array.shape for name, (array, _) in (into or {}).items()}
             frame = protocol.Infer(
-                number, message.inputs, outputs, shapes or None, call.priority, call.reply.deadline
+                number,
+                message.inputs,
+                outputs,
+                shapes or None,
+                call.priority,
+                call.reply.deadline or math.inf,
             )
         else:
             frame, blocks = protocol.Ask(number, message), None

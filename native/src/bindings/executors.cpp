@@ -14,12 +14,12 @@ using AxesTuple = std::tuple<std::optional<size_t>, std::vector<size_t>, std::op
 
 Front make_front(Scheduler& scheduler, Handle<Allocator>& allocator, const std::string& name,
                  int64_t version, std::optional<size_t> memory_limit, bool bind_streams,
-                 size_t max_queue, std::optional<size_t> max_concurrency) {
+                 size_t max_queue, std::optional<size_t> max_concurrency, size_t priority) {
   auto executor = process::make<Executor>(
       scheduler.shared_from_this(), allocator.get(), Identity{name, version},
       Executor::Settings{memory_limit.value_or(SIZE_MAX), max_concurrency.value_or(SIZE_MAX),
                          bind_streams, ort::new_brake});
-  return {std::move(executor), max_queue, nb::int_(version)};
+  return {std::move(executor), max_queue, priority, nb::int_(version)};
 }
 
 void start(Front& front, SessionPointer wide, SessionPointer narrow,
@@ -91,7 +91,8 @@ void bind_executors(nb::module_& module) {
   nb::class_<Front> front(module, "Executor");
   front
       .def(nb::new_(&make_front), "scheduler"_a, "allocator"_a, "name"_a, "version"_a,
-           "memory_limit"_a.none(), "bind_streams"_a, "max_queue"_a, "max_concurrency"_a.none())
+           "memory_limit"_a.none(), "bind_streams"_a, "max_queue"_a, "max_concurrency"_a.none(),
+           "priority"_a)
       .def("first_stream",
            [](Front& f) { return without_gil([&] { return f.executor->first_stream().handle; }); })
       .def("start", start)
@@ -107,6 +108,7 @@ void bind_executors(nb::module_& module) {
            })
       .def_rw("direct", &Front::direct)
       .def_rw("on_doubt", &Front::on_doubt, "callback"_a.none())
+      .def_rw("find_deadline", &Front::find_deadline, "callback"_a.none())
       .def("waiting", of_client(&Scheduler::waiting))
       .def_ro("outstanding", &Front::outstanding)
       .def("stats", stats)

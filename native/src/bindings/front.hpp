@@ -8,11 +8,11 @@ namespace opstage {
 
 struct Front {
   std::shared_ptr<Executor> executor;
-  size_t max_queue;
+  size_t max_queue, priority;
   nb::object version;
   std::vector<nb::object> input_names, output_names;
   nb::dict input_indices, output_indices;
-  nb::object on_doubt = nb::none();
+  nb::object on_doubt = nb::none(), find_deadline = nb::none();
   bool direct = true;
   size_t outstanding = 0, watches = 0;  // Those that have not been delivered.
 };

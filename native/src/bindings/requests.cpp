@@ -9,7 +9,7 @@ namespace opstage {
 namespace {
 
 // These live as long as the process.
-PyObject *outputs_type, *misfit_type, *errors;
+PyObject *request_type, *outputs_type, *misfit_type, *errors;
 struct {
   PyObject *version, *resolve, *reject, *will_poll, *deadline, *on_abandon, *poll;
 } names;
@@ -42,7 +42,7 @@ nb::object to_exception(const Error& error, const Executor& executor) {
 
 nb::object to_outputs(Arguments& from, const PythonRequest& request) {
   const Front& front = request.owner();
-  nb::object outputs = nb::steal(PyObject_CallNoArgs(outputs_type));
+  nb::object outputs = nb::steal(PyDict_Type.tp_new((PyTypeObject*)outputs_type, nullptr, nullptr));
   if (!outputs) throw nb::python_error();
   nb::setattr(outputs, names.version, front.version);
   auto target = request.targets.begin();
@@ -115,7 +115,7 @@ void deliver(PythonRequest& request) {
 }
 
 std::pair<nb::object, PythonRequest*> new_request(FrontHandle front) {
-  nb::object object = nb::inst_alloc(nb::type<PythonRequest>());
+  nb::object object = nb::inst_alloc(request_type);
   PythonRequest* request = std::construct_at(nb::inst_ptr<PythonRequest>(object));
   nb::inst_mark_ready(object);
   request->front = nb::borrow(front.h);
@@ -145,13 +145,22 @@ void hold(nb::handle object, PythonRequest& request, nb::handle receiver) {
   request.receiver = nb::borrow(receiver);
 }
 
+// Finding it out costs a tenth of what a quick model's request does. Python's clock is the core's.
+int64_t deadline_of(nb::handle receiver, const PythonRequest& request) {
+  nb::object seconds = nb::getattr(receiver, names.deadline);
+  if (seconds.is_none()) {
+    if (request.executor->client.quick) return kNever;
+    seconds = request.owner().find_deadline();
+  }
+  const double deadline = nb::cast<double>(seconds) * 1e9;
+  return deadline < 9e18 ? int64_t(std::max(deadline, 0.0)) : kNever;
+}
+
 bool enqueue(nb::handle object, nb::handle receiver, size_t priority, size_t max_queue) {
   PythonRequest& request = *nb::inst_ptr<PythonRequest>(object);
   if (request.tenant || priority >= kPriorities) throw nb::value_error("it cannot be queued");
   request.priority = priority;
-  // Python's monotonic clock is the core's.
-  const double deadline = nb::cast<double>(nb::getattr(receiver, names.deadline)) * 1e9;
-  request.deadline = deadline < 9e18 ? int64_t(std::max(deadline, 0.0)) : kNever;
+  request.deadline = deadline_of(receiver, request);
   const bool will_poll = nb::getattr(receiver, names.will_poll).is(Py_True);
   const auto queued = request.executor->scheduler->submit(request, will_poll, max_queue);
   if (queued == Scheduler::Queued::no) return false;
@@ -164,11 +173,12 @@ bool enqueue(nb::handle object, nb::handle receiver, size_t priority, size_t max
   return true;
 }
 
-bool try_start(FrontHandle front, nb::handle inputs, nb::handle receiver, size_t priority) {
+bool try_start(FrontHandle front, nb::handle inputs, nb::handle receiver,
+               std::optional<size_t> priority) {
   if (!PyDict_CheckExact(inputs.ptr()) && !Py_IS_TYPE(inputs.ptr(), (PyTypeObject*)outputs_type)) {
     return false;
   }
-  if (!front.p->direct) return false;
+  if (!front.p->direct || front.p->watches) return false;  // Others may be waiting for room.
   const auto [object, request] = new_request(front);
   const Executor& executor = *front.p->executor;
   const auto& wanted = executor.graph().inputs;
@@ -187,7 +197,7 @@ bool try_start(FrontHandle front, nb::handle inputs, nb::handle receiver, size_t
   if (executor.batcher()) {
     request->source = nb::make_tuple(nb::steal(PyDict_Copy(inputs.ptr())), nb::none(), nb::none());
   }
-  return enqueue(object, receiver, priority, front.p->max_queue);
+  return enqueue(object, receiver, priority.value_or(front.p->priority), front.p->max_queue);
 }
 
 nb::object prepare(FrontHandle front, nb::dict inputs, nb::handle outputs,
@@ -264,8 +274,9 @@ void bind_requests(nb::module_& module, nb::class_<Front>& front) {
   names = {name("version"),  name("resolve"),    name("reject"), name("will_poll"),
            name("deadline"), name("on_abandon"), name("poll")};
 
-  nb::class_<PythonRequest>(module, "Request")
-      .def_ro("source", &PythonRequest::source)
+  nb::class_<PythonRequest> requests(module, "Request");
+  request_type = requests.ptr();
+  requests.def_ro("source", &PythonRequest::source)
       .def("poll",
            [](PythonRequest& request) {
              Scheduler& scheduler = *request.executor->scheduler;
@@ -278,7 +289,7 @@ void bind_requests(nb::module_& module, nb::class_<Front>& front) {
         if (request.self && !scheduler.inherited()) scheduler.cancel(request);
       });
 
-  front.def("try_start", try_start, "inputs"_a.none(), "receiver"_a, "priority"_a)
+  front.def("try_start", try_start, "inputs"_a.none(), "receiver"_a, "priority"_a.none())
       .def("prepare", prepare, "inputs"_a, "outputs"_a.none(), "into"_a.none())
       .def("submit", [](Front&, nb::pointer_and_handle<PythonRequest> request, nb::handle receiver,
                         size_t priority) { enqueue(request.h, receiver, priority, SIZE_MAX); })

@@ -51,7 +51,7 @@ OrtEnv* create(int threads) {
   check(api.SetGlobalIntraOpNumThreads(pools.get(), threads));
   check(api.SetGlobalInterOpNumThreads(pools.get(), 1));
   // A shared pool cannot be told that a run has ended, and would spin on for some 50 ms.
-  check(api.SetGlobalSpinControl(pools.get(), getenv("SPIN") != nullptr));
+  check(api.SetGlobalSpinControl(pools.get(), 0));
   // Every failure reaches its caller, so none needs logging as well.
   auto created =
       make(api.ReleaseEnv, api.CreateEnvWithGlobalThreadPools, kFatal, "opstage", pools.get());

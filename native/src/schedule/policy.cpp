@@ -1,5 +1,6 @@
 #include "schedule/policy.hpp"
 
+#include <optional>
 #include <utility>
 
 #include "schedule/grouping.hpp"
@@ -89,7 +90,7 @@ void Policy::enqueue(Ticket& ticket, int64_t now) {
   if (flow.waiting == 0) {
     flows_.push_back(&flow);
     flow.served = std::max(flow.served, virtual_time_);
-    flow.next_cost = share_of(ticket);
+    flow.next_cost = 0;
   }
   ticket.due = ticket.urgent ? 0 : std::min(ticket.deadline, now + kPatienceNs);
   ticket.queue = std::min<size_t>(std::bit_width(uint64_t(ticket.size)) / 2, Flow::kQueues - 1);
@@ -126,17 +127,16 @@ bool Policy::choose(int64_t now, Plan& plan) {
 
 Ticket* Policy::best(int64_t now, Limit& found) const {
   if (flows_.empty() || busy_ >= kSlotsPerThread * threads_) return nullptr;
-  Limit limits[kPriorities];
-  for (size_t priority = 0; priority < kPriorities; ++priority) {
-    limits[priority] = limit(priority, now);
-  }
+  std::optional<Limit> limits[kPriorities];
   Ticket* chosen = nullptr;
   double soonest = 0;
   for (const Flow* flow : flows_) {
+    if (!flow->next_cost && flows_.size() > 1) flow->next_cost = share_of(oldest(*flow));
     const double end = flow->served + flow->next_cost;
     if (chosen && end >= soonest) continue;
-    const Limit& allowed = limits[flow->any().priority];
-    if (Ticket* ticket = head(*flow, allowed)) chosen = ticket, soonest = end, found = allowed;
+    auto& allowed = limits[flow->any().priority];
+    if (!allowed) allowed = limit(flow->any().priority, now);
+    if (Ticket* ticket = head(*flow, *allowed)) chosen = ticket, soonest = end, found = *allowed;
   }
   return chosen;
 }
@@ -244,7 +244,7 @@ void Policy::start(Ticket& first, const Limit& limit, int64_t now, Plan& plan) {
   }
   flow.credit = in_turn ? plan.expected : flow.credit - plan.expected;
   flow.served += (plan.expected ? plan.expected : kGuessNs) / kWeights[plan.priority];
-  if (flow.waiting) flow.next_cost = share_of(oldest(flow));
+  flow.next_cost = 0;
   virtual_time_ = std::max(virtual_time_, flow.served);
   choose_threads(plan, now);
   plan.afresh = is_stale(tenant, plan.expected, now);

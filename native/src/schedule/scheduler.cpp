@@ -23,11 +23,6 @@ const std::string kDropped = "dropped for its deadline";
 
 Client& client_of(const Ticket& ticket) { return static_cast<Client&>(*ticket.tenant); }
 
-bool is_quick(const Executor& executor) {
-  return executor.client.typical_ns < kQuickNs && !executor.graph().needs_gil &&
-         !executor.device->gpu;
-}
-
 // A wait is on no stream.
 void trace_wait(const Request& request, const std::string& name, int64_t end) {
   const Executor& executor = *request.executor;
@@ -51,12 +46,12 @@ Scheduler::Queued Scheduler::submit(Request& request, bool will_poll, size_t max
   const bool gathers =
       will_poll && request.key && client.joining != Tenant::Joining::none && client.unstarted == 0;
   policy_.add(request, now);
-  client.gathering |= gathers;
-  request.polled = will_poll && device->pool->may_spin() && is_quick(*request.executor) &&
+  if (gathers) client.gathering = true;
+  request.polled = will_poll && device->pool->may_spin() && client.quick &&
                    (quick_ || policy_.idle_slots()) && !paused_;
   const Queued queued = request.polled || gathers ? Queued::to_poll : Queued::to_signal;
   if (request.polled) {
-    release(lock, quick_ + idle_runners_ == 0 && now >= rest_until_ && !client.gathering);
+    release(lock, quick_ + idle_runners_ == 0 && now >= rest_until_ && !client.gathering, false);
   } else {
     release(lock, runners_wanted(policy_.may_start(request, now)));
   }
@@ -67,9 +62,9 @@ void Scheduler::poll(Request& request) {
   if (request.done) return;
   if (!request.started) {
     Lock lock(lock_);
-    client_of(request).gathering = false;
+    if (Client& client = client_of(request); client.gathering) client.gathering = false;
     if (!request.polled) return fill_slots(lock);
-    release(lock, quick_ + idle_runners_ == 0);
+    release(lock, quick_ + idle_runners_ == 0, false);
   }
   if (request.polled && spin_until(kPollNs, [&] { return request.done.load(); })) return;
   Lock lock(lock_);
@@ -117,14 +112,14 @@ size_t Scheduler::runners_wanted(bool may_start) const {
   return wanted - std::min(wanted, idle_runners_);
 }
 
-void Scheduler::release(Lock& lock, size_t runners) {
+void Scheduler::release(Lock& lock, size_t runners, bool may_need_time) {
   std::erase_if(watches_, [this](const auto& watch) {
     const bool moved = watch.first->tenant->moves != watch.second;
     if (moved) finished_.push(*watch.first), signal_due_ = true;
     return moved;
   });
   const bool signal = std::exchange(signal_due_, false) && !std::exchange(signalled_, true);
-  const bool timed = !keeping_time_ && !quick_ && policy_.depends_on_time();
+  const bool timed = may_need_time && !keeping_time_ && policy_.depends_on_time();
   const bool awaited = blocked_;
   keeping_time_ |= timed, idle_runners_ += runners;
   const bool more = policy_.queued();
@@ -205,7 +200,7 @@ void Scheduler::run(Job& job, Lock& lock) {
   Client& client = static_cast<Client&>(*job.tenant);
   job.executor = job.request(0).executor.get();
   job.cancelled = false;
-  const bool quick = is_quick(*job.executor), counted = job.request(0).experiment.empty();
+  const bool quick = client.quick, counted = job.request(0).experiment.empty();
   if (policy_.queued() || policy_.running().size() > 1) crowded_until_ = job.started + kCrowdedNs;
   for (size_t i = 0; i < job.tickets.size(); ++i) {
     Request& request = job.request(i);
@@ -219,7 +214,7 @@ void Scheduler::run(Job& job, Lock& lock) {
     client.free_lanes.pop_back();
   }
   --idle_runners_, quick_ += quick;
-  release(lock, quick ? 0 : runners_wanted(policy_.may_start_any(job.started)));
+  release(lock, quick ? 0 : runners_wanted(policy_.may_start_any(job.started)), !quick);
 
   Outcome outcome = attempt(job);
   const int64_t now = now_ns(), duration = now - job.started;
@@ -236,6 +231,10 @@ void Scheduler::run(Job& job, Lock& lock) {
   // Capped, so that one preempted run does not make a quick model look slow.
   const int64_t sample = std::min(duration, 4 * std::max(client.typical_ns, kQuickNs));
   client.typical_ns += (sample - client.typical_ns) / 8;
+  const bool is_quick =
+      client.typical_ns < kQuickNs && !job.executor->graph().needs_gil && !device->gpu;
+  if (client.quick != is_quick)
+    client.quick = is_quick;  // A store would cost the loop a cache miss.
   if (counted) {
     client.stats.runs.record(duration);
     ++client.stats.batch_sizes[job.executor->batcher() ? job.rows : 1];

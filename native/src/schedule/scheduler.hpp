@@ -9,10 +9,11 @@ namespace opstage {
 
 // What the scheduler keeps for each executor, under its lock.
 struct Client : Tenant {
-  std::vector<Lane*> free_lanes;
+  alignas(64) std::vector<Lane*> free_lanes;
   int64_t typical_ns = 60'000;
-  bool closed = false;
   RunStats stats;
+  alignas(64) std::atomic<bool> quick{false};  // This one may be read without the lock.
+  bool closed = false;
 };
 
 // Gives threads to the runs that the policy chooses, and hands finished requests back to the event
@@ -76,7 +77,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   size_t count_waiting(const Client& client, size_t priority) const;
   size_t runners_wanted(bool may_start) const;
   // Unlocks, and then wakes runners and whoever else the changes so far concern.
-  void release(Lock& lock, size_t runners);
+  void release(Lock& lock, size_t runners, bool may_need_time = true);
   void fill_slots(Lock& lock) { release(lock, runners_wanted(policy_.may_start_any(now_ns()))); }
   void refuse_queued(size_t runners);
 

@@ -61,14 +61,14 @@ class TicketList {
 };
 
 // One model's waiting requests of one priority, in a queue for each factor of four in size.
-struct Flow {
+struct alignas(64) Flow {
   static constexpr size_t kQueues = 16;
-  std::array<TicketList, kQueues> queues;
   unsigned occupied = 0;  // A bit for each queue.
   size_t waiting = 0;
-  double served = 0;     // Its run time over its weight, on the policy's virtual clock.
-  double next_cost = 0;  // What its next run will add to that.
-  int64_t credit = 0;    // The run time that small requests may still take ahead of older ones.
+  double served = 0;             // Its run time over its weight, on the policy's virtual clock.
+  mutable double next_cost = 0;  // What its next run will add to that; zero until it is needed.
+  int64_t credit = 0;  // The run time that small requests may still take ahead of older ones.
+  std::array<TicketList, kQueues> queues;
 
   Ticket& any() const { return *queues[std::countr_zero(occupied)].first(); }
 };
@@ -84,13 +84,13 @@ struct Tenant {
   bool gathering = false;    // More requests may come in this turn of the loop, so none starts yet.
   bool quarantined = false;  // Its runs hold no slots.
 
-  // The policy's.
+  // The policy's. A submitter touches few cache lines of these, since each costs it a miss.
   std::array<Flow, kPriorities> flows;
-  Costs costs;
   size_t unstarted = 0;  // Queued or shelved.
   size_t running = 0, aside = 0;
   uint64_t moves = 0;  // Rises whenever one of its requests leaves a queue or a run.
   int64_t last_start = 0, pressed_until = 0;
+  alignas(64) Costs costs;
 };
 
 // A run: some whole requests, or some rows of one.
