@@ -77,7 +77,7 @@ __all__ = [
 
 
 def asgi_app(runtime: Runtime | None = None, **options: typing.Any) -> "App":
-    """The HTTP app, which needs the `serve` extra. Options: `max_body_size` and `allow_load`."""
+    """The HTTP app, which needs the `serve` extra. The manual has its options."""
     from opstage.serving import app
 
     return app.asgi_app(runtime, **options)

@@ -381,3 +381,20 @@ class Executor:
     def main_streams(self) -> list[Stream]: ...
     def release_memory(self) -> None:
         """Blocks. Blocks that callers still hold go straight to the back end when they let go."""
+
+# The bodies of HTTP requests. Past 64 KiB these block. A misfit is an `Error` that says what came.
+_Body: TypeAlias = bytes | bytearray | memoryview
+
+def outline_request(body: _Body, end: int, limit: int, /) -> bytes:
+    """Its JSON, checked, with `[start, end]` for each tensor's data. `limit` bounds the result."""
+
+def read_json(body: _Body, start: int, end: int, into: _Array, type: int, /) -> None:
+    """Fill a new array from a span that `outline_request` gave."""
+
+def read_strings(body: _Body, start: int, end: int, into: _Array, /) -> None:
+    """Fill a new array from strings that each follow their length."""
+
+def write_piece(
+    array: _Array, type: int, start: int, binary: bool, blocks: bool, /
+) -> tuple[bytes, int]:
+    """Some elements from `start` on, and the next start, or 0. Only strings can be `binary`."""

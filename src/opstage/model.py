@@ -16,7 +16,7 @@ from opstage.actors.spec import Source, check_source
 from opstage.actors.static.selection import save_profile
 from opstage.blocking import BlockingSession
 from opstage.device.stats import MemoryStats, ModelStats
-from opstage.options import Priority, rank, seconds
+from opstage.options import Batching, Priority, rank, seconds
 from opstage.values import Outputs, Signature, ValueInfo
 
 
@@ -51,6 +51,11 @@ class PinnedModel:
     def metadata(self) -> dict[str, str]:
         """The model's own key-value pairs."""
         return dict(self.signature.metadata)
+
+    @property
+    def batching(self) -> Batching | None:
+        """The option that this version was loaded with."""
+        return self._executor.spec.options.batching
 
     @property
     def ready(self) -> bool:

@@ -19,7 +19,7 @@ from opstage.actors.spec import Source
 from opstage.errors import ClosedError, InvalidInputError
 from opstage.options import Priority
 from opstage.runtime import Runtime, open_runtime
-from opstage.serving.app import MAX_BODY_SIZE, App, asgi_app
+from opstage.serving.app import MAX_BODY_MEMORY, MAX_BODY_SIZE, App, asgi_app
 from opstage.values import Outputs
 
 __all__ = ["Deployment"]
@@ -37,6 +37,7 @@ class Replica:
         threads: int | None = None,
         device: str = "cpu",
         max_body_size: int = MAX_BODY_SIZE,
+        max_body_memory: int = MAX_BODY_MEMORY,
     ) -> None:
         """Bytes travel with the deployment; a path must exist on every node.
 
@@ -52,7 +53,7 @@ class Replica:
         cpus = context.get_assigned_resources().get("CPU")
         self._threads = math.ceil(cpus) if threads is None and cpus else threads
         self._trust, self._device = trust, device
-        self._app = asgi_app(max_body_size=max_body_size)
+        self._app = asgi_app(max_body_size=max_body_size, max_body_memory=max_body_memory)
         self._holder: asyncio.Task[None] | None = None
 
     async def __serve_build_asgi_app__(self) -> App:

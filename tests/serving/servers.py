@@ -11,13 +11,11 @@ from types import SimpleNamespace
 import anyio.from_thread
 import httpx
 import numpy as np
-import pytest
 import tritonclient.http as triton
 import uvicorn
 from tritonclient.utils import np_to_triton_dtype
 
 import opstage
-from opstage.serving import json_text, tensors
 from opstage.serving.protocol import read_request
 
 
@@ -30,12 +28,8 @@ def request(*args, **kwargs):
     return {"inputs": [tensor(*args, **kwargs)]}
 
 
-def read_in_pieces(body, piece, json_size=None):
-    """A request's inputs, with its JSON cut every `piece` bytes or so."""
-    with pytest.MonkeyPatch.context() as patch:
-        for module in json_text, tensors:
-            patch.setattr(module, "PIECE", piece)
-        return anyio.run(read_request, body, json_size)[1]
+def read_inputs(body, json_size=None):
+    return read_request(body, json_size)[1]
 
 
 def triton_input(array, binary=True, name="x"):
@@ -94,14 +88,21 @@ def serve_command(folder, *flags):
 
 
 @contextmanager
-def command(folder, *flags):
-    """`opstage serve` in a process of its own, and a client of it."""
+def started(folder, *flags):
+    """`opstage serve` in a process of its own."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(serve_command(folder, *flags), **pipes) as process:
         try:
-            found = re.search(r"http://\S+", process.stdout.readline())
-            assert found, process.stderr.read()
-            with httpx.Client(base_url=found[0], trust_env=False, timeout=30) as client:
-                yield process, client
+            yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def command(folder, *flags):
+    """The process once it is ready, and a client of it."""
+    with started(folder, *flags) as process:
+        found = re.search(r"http://\S+", process.stdout.readline())
+        assert found, process.stderr.read()
+        with httpx.Client(base_url=found[0], trust_env=False, timeout=30) as client:
+            yield process, client

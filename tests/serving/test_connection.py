@@ -4,11 +4,13 @@ import asyncio
 import gc
 import gzip
 import json
+import mmap
 import random
 import re
 import socket
 import time
 import tracemalloc
+import weakref
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial, wraps
 from types import SimpleNamespace
@@ -17,9 +19,10 @@ import anyio
 import pytest
 
 import opstage
-from opstage.serving import connection, protocol
+from opstage.serving import budget, connection, protocol
 from opstage.serving.incoming import MAX_HEAD, Reader
 from opstage.serving.server import http_server
+from opstage.serving.transport import Answer
 from tests.serving.servers import request
 from tests.support import NEG, Gate, until
 
@@ -88,7 +91,9 @@ async def serving():
         app = opstage.asgi_app(runtime, max_body_size=LIMIT)
         await stack.enter_async_context(http_server(app, listener, 5))
         stack.callback(gate.open)
-        yield SimpleNamespace(connect=connect, say=say, gate=gate, held=held, address=address)
+        yield SimpleNamespace(
+            connect=connect, say=say, gate=gate, held=held, address=address, app=app
+        )
 
 
 @on_uvloop
@@ -123,8 +128,10 @@ async def test_each_form_of_a_request_is_answered_and_leaves_the_connection_usab
             answers = await server.say(form + post(b"neg", [2], CLOSE) + post(b"neg", [3]))
             assert values(answers) == [-1, -2], name
             assert answers.count(b"connection: close") == 1 and answers.count(b"\r\ndate: ") == 2
-        assert values(await server.say(post(b"neg", [4]).replace(b"/1.1", b"/1.0"))) == [-4]
-        answer = await server.say(b"HEAD /v2/health/live HTTP/1.1\r\n%b\r\n\r\n" % CLOSE)
+        assert values(await server.say(post(b"neg", [4]).replace(b"1.1\r\nHost: x", b"1.0"))) == [
+            -4
+        ]
+        answer = await server.say(b"HEAD /v2/health/live HTTP/1.1\r\nHost: x\r\n%b\r\n\r\n" % CLOSE)
         assert answer.endswith(b"content-length: 13\r\n\r\n")
 
 
@@ -149,6 +156,8 @@ def test_requests_are_the_same_however_they_are_cut_and_damage_only_ends_them():
     ("data", "status", "cause"),
     [
         (b"hello\r\n\r\n", 400, "method"),
+        (b"GET /v2 HTTP/1.1\r\n\r\n", 400, "no Host"),
+        (head(b"neg", b"Host: y"), 400, "two Host"),
         (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400, "no proxy"),
         (head(b"neg", b"Content-Length: 1", b"Content-Length: 2"), 400, "Content-Length"),
         (head(b"neg", b"Content-Length: 1", b"Transfer-Encoding: chunked"), 400, "Content-Length"),
@@ -205,7 +214,7 @@ async def test_a_client_that_leaves_has_its_request_cancelled(monkeypatch, most_
         writer.write(post(b"gate", [1]))
         await until(lambda: server.gate.entered)
         writer.close()
-        ask = b"GET /metrics HTTP/1.1\r\n%b\r\n\r\n" % CLOSE
+        ask = b"GET /metrics HTTP/1.1\r\nHost: x\r\n%b\r\n\r\n" % CLOSE
         with anyio.fail_after(10):
             while b'{status="499"} 1.0' not in await server.say(ask):
                 await anyio.sleep(0.01)
@@ -248,8 +257,8 @@ async def test_a_client_that_stops_reading_is_dropped_but_a_slow_one_is_not(monk
                 size += len(answer.read(2 << 20))
             return size + len(answer.read())
 
-    async def large(*_):
-        return [bytes(32 << 20)]
+    def large(*_):
+        return Answer(200, bytes(32 << 20))
 
     monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0.3)
     monkeypatch.setattr(protocol, "write_response", large)
@@ -259,11 +268,35 @@ async def test_a_client_that_stops_reading_is_dropped_but_a_slow_one_is_not(monk
     assert stalled < 32 << 20 < slow
 
 
-@pytest.mark.parametrize("ending", ["leaves", "bad chunk", "bad gzip", "stays"])
+@pytest.mark.parametrize(
+    "start", [b"POST /v2/", b"GET / HTTP/1.1\r\nA: ", head(b"neg", b"Content-Length: 60000")]
+)
+@on_uvloop
+async def test_a_request_that_trickles_in_gets_a_408_and_is_then_dropped(monkeypatch, start):
+    async def trickle():
+        while not writer.is_closing():
+            writer.write(b"a")
+            await anyio.sleep(0.01)
+
+    monkeypatch.setattr(connection, "SEND_TIMEOUT", 0.1)
+    async with serving() as server:
+        idle, idler = await server.connect()
+        raw = socket.create_connection(server.address, 10)
+        _, writer = await asyncio.open_connection(sock=raw.dup())
+        writer.transport.pause_reading()
+        writer.write(start)
+        with raw, anyio.fail_after(10):
+            await trickle()
+            assert statuses(raw.recv(1000)) == [408]
+        idler.write(post(b"neg", [1], CLOSE))
+        assert values(await idle.read()) == [-1]
+
+
+@pytest.mark.parametrize("ending", ["leaves", "bad chunk", "bad gzip", "bad JSON", "stays"])
 @on_uvloop
 async def test_a_body_and_its_answer_are_freed_without_the_collector(ending, monkeypatch):
-    async def large(*_):
-        return [bytes(size)]
+    def large(*_):
+        return Answer(200, bytes(size))
 
     def ask():
         raw.sendall(data)
@@ -278,9 +311,13 @@ async def test_a_body_and_its_answer_are_freed_without_the_collector(ending, mon
         "leaves": post(b"neg", None, body=body)[:-1],
         "bad chunk": head(b"neg", b"Transfer-Encoding: chunked") + b"%x\r\n%bno" % (size, body),
         "bad gzip": post(b"neg", None, b"Content-Encoding: gzip", body=body),
+        "bad JSON": post(b"neg", None, body=body + b"}"),
         "stays": post(b"neg", None, body=body),
     }[ending]
     monkeypatch.setattr(protocol, "write_response", large)
+    maps, make = [], mmap.mmap
+    noting = lambda *args: maps.append(weakref.ref(made := make(*args))) or made  # noqa: E731
+    monkeypatch.setattr(budget.mmap, "mmap", noting)
     async with serving() as server, AsyncExitStack() as stack:
         raw = stack.enter_context(socket.create_connection(server.address, 10))
         stack.callback(gc.enable)
@@ -289,3 +326,5 @@ async def test_a_body_and_its_answer_are_freed_without_the_collector(ending, mon
         tracemalloc.start()
         await asyncio.to_thread(ask)
         await until(lambda: tracemalloc.get_traced_memory()[0] < size // 2, timeout=5)
+        await until(lambda: maps and all(each() is None for each in maps), timeout=5)
+        assert server.app.budget.used == 0

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from opstage.errors import InvalidInputError, LoadError
 from opstage.serving import tensors
 from opstage.serving.config import read_config
-from tests.serving.servers import read_in_pieces, tensor
+from tests.serving.servers import read_inputs, tensor
 
 pytestmark = pytest.mark.trio_only
 
@@ -65,9 +65,9 @@ def damaged(draw, text):
     return text
 
 
-def check_request(head, tail, piece):
+def check_request(head, tail):
     try:
-        arrays = read_in_pieces(head + tail, piece, len(head))
+        arrays = read_inputs(head + tail, len(head))
     except InvalidInputError as error:
         assert str(error).encode()
         return
@@ -97,14 +97,14 @@ def check_config(path, text):
     except LoadError as error:
         assert path.name in str(error)
     else:
-        assert options["max_queue"] >= 1 and "trust" not in options
+        assert options.max_queue >= 1 and options.trust is False
 
 
 @seeded
-@given(st.data(), st.sampled_from(REQUESTS), st.sampled_from([1, 7, 1 << 15]))
-def test_a_damaged_request(data, whole, piece):
+@given(st.data(), st.sampled_from(REQUESTS))
+def test_a_damaged_request(data, whole):
     head, tail = whole
-    check_request(data.draw(damaged(head)), tail and data.draw(damaged(tail)), piece)
+    check_request(data.draw(damaged(head)), tail and data.draw(damaged(tail)))
 
 
 @seeded

@@ -51,9 +51,15 @@ BAD = [
     ({"json": request([1, 2, 3], [2, 2])}, "3 values, and its shape needs 4"),
     ({"json": request([[1, 2, 3], [4]], [2, 2])}, "neither flat nor nested"),
     ({"json": request([[1, 2, 3], [4, 5, 6]], [3, 2])}, "neither flat nor nested"),
-    ({"json": request([[1], [], [2]], [3, 1])}, "an empty list"),
-    ({"json": request([[None]])}, "null"),
-    ({"json": request([["1"]])}, "'1'"),
+    ({"json": request([[1], [], [2]], [3, 1])}, "neither flat nor nested"),
+    ({"json": request([[None]], datatype="INT64")}, "null, which is not a whole number"),
+    ({"content": json.dumps(request([[7]])).replace("7", "1e999")}, "out of its range"),
+    ({"json": request([[1]]) | {"id": "i" * (1 << 20)}}, "apart from its tensors' data"),
+    ({"json": request([[1]], name="x" * 5000)}, "length <= 4096"),
+    ({"json": request([[1]]) | {"parameters": {"priority": -1}}}, "parameters.priority"),
+    ({"json": request([[1]]) | {"parameters": {"timeout": "soon"}}}, "parameters.timeout"),
+    ({"content": json.dumps(request(["\ud800"], datatype="BYTES"))}, "not UTF-8"),
+    ({"json": request([["1"]])}, '"1", which is a string'),
     ({"json": request([[{"a": 1}]])}, "an object"),
     ({"json": request([[1e39]])}, "out of its range"),
     ({"json": request([1.5], datatype="INT64")}, "not a whole number"),
@@ -98,6 +104,8 @@ async def test_flat_nested_and_indented_data_give_one_answer():
         json.dumps(request(rows, [2.0, 3.0])),
         "\ufeff" + json.dumps(request(rows), indent=2).replace("\n", "\r\n"),
         json.dumps(request(rows)).replace('"NaN"', "NaN"),
+        json.dumps(request(rows)).replace('"NaN"', "null"),
+        json.dumps(request(rows)).replace('"data"', r'"d\u0061ta"'),
     ]
     expected = {"name": "y", "datatype": "FP32", "shape": [2, 3], "data": [1, 2.5, 1, 4, "NaN", 6]}
     async with served({"m": MATRIX}) as client:
@@ -124,33 +132,10 @@ async def test_an_outputs_own_binary_data_overrides_the_requests():
         assert response.json()["outputs"][0]["data"] == [-1, -2]
 
 
-async def test_large_json_leaves_the_loop_many_turns():
-    array = np.arange(300_000, dtype=np.float32).reshape(3, -1)
-    array[2, -1] = np.inf
-    turns = 0
-
-    async def count_turns():
-        nonlocal turns
-        while True:
-            await anyio.lowlevel.checkpoint()
-            turns += 1
-
-    @opstage.op("demo", "Note", "float32 -> float32")
-    class Note:
-        def execute(self, ctx):
-            before_run.append(turns)
-            ctx.output(0, array.shape)[...] = ctx.input(0)
-
-    before_run = []
-    graph = model_of("g (float[a, b] x) => (float[a, b] y) { y = demo.Note(x) }")
-    async with opstage.open_runtime() as runtime, client_of(opstage.asgi_app(runtime)) as client:
-        await runtime.load(graph, name="m", ops=[Note])
-        async with anyio.create_task_group() as group:
-            group.start_soon(count_turns)
-            response = await client.post(INFER, content=json.dumps(request(array.tolist())))
-            group.cancel_scope.cancel()
-    assert before_run[0] > 100
-    assert (np.array(strict(response.text)["outputs"][0]["data"], "f4") == array.ravel()).all()
+async def test_a_bare_string_is_a_tensor_of_one():
+    async with served({"m": model_of("g (string[n] x) => (string[n] y) { y = Identity(x) }")}) as c:
+        response = await c.post(INFER, json=request("word", [1], "BYTES"))
+    assert response.json()["outputs"][0]["data"] == ["word"]
 
 
 async def test_a_classifiers_maps_arrive_as_strings_of_json():
@@ -182,6 +167,11 @@ async def test_every_refusal_is_json_with_its_own_status():
         for status, cause, response in [
             (404, "no model named '<b>'", await client.post("/v2/models/<b>/infer", json={})),
             (404, "no route", await client.get("/")),
+            (404, "no route '/v2/models/m/trace'", await client.get("/v2/models/m/trace")),
+            (404, "no route", await client.post("/v2/models/m/versions/1/generate")),
+            (404, "no route", await client.post("/workers/publish")),
+            (404, "no model named 'z'", await client.get("/v2/models/z/config")),
+            (405, "takes GET", await client.post("/v2/models/m/config")),
             (405, "takes POST", await client.get(INFER)),
             (403, "--allow-load", await client.post("/v2/repository/models/m/unload")),
             (403, "--allow-load", await client.post("/v2/repository/models/m/load")),

@@ -1,4 +1,4 @@
-"""However JSON is cut into pieces, it reads as Python's own parser reads it."""
+"""The core reads and writes JSON as Python's own library and numpy do."""
 
 import json
 
@@ -9,13 +9,51 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opstage.errors import InvalidInputError
-from tests.serving.servers import read_in_pieces, request
+from opstage.serving import tensors
+from tests.serving.servers import read_inputs, request
 
 pytestmark = pytest.mark.trio_only
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
-TEXTS = st.lists(st.sampled_from([*'"\\,[]{ é', "NaN"]), max_size=5).map("".join)
+TEXTS = st.lists(st.sampled_from([*'"\\,[]{ é/\n\b\0\x1f€😀', "NaN"]), max_size=5).map("".join)
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+
+
+def written(array):
+    tensors.write(array, text := bytearray())
+    return json.loads(text)
+
+
+def read(values, datatype):
+    return read_inputs(json.dumps(request(values, [len(values)], datatype)).encode())["x"]
+
+
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32", "FP64"])
+@np.errstate(all="ignore")
+def test_floats_are_written_exactly_and_read_to_the_nearest(datatype):
+    dtype = tensors.DATATYPES[datatype]
+    array = np.frombuffer(np.random.default_rng(0).bytes(dtype.itemsize << 17), dtype)
+    wide = array.astype(float)
+    np.testing.assert_array_equal(np.array(values := written(array), float), wide)
+    assert {*map(type, values)} == {float, str}
+    steps = np.unique(wide[np.isfinite(wide)])
+    between = steps[:-1] / 2 + steps[1:] / 2
+    near = np.concatenate([steps, between, np.nextafter(between, 0), [-0.0, 1e-320]])
+    assert read(near.tolist(), datatype).tobytes() == near.astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize("datatype", [name for name in tensors.DATATYPES if "INT" in name])
+def test_integers_are_read_up_to_their_limits_and_no_further(datatype):
+    limits = np.iinfo(tensors.DATATYPES[datatype])
+    assert written(read([limits.min, limits.max, 2.0, True], datatype)) == [
+        limits.min,
+        limits.max,
+        2,
+        1,
+    ]
+    for value in limits.min - 1, limits.max + 1, float(limits.max + 1), np.inf:
+        with pytest.raises(InvalidInputError, match="out of its range"):
+            read([value], datatype)
 
 
 @seeded
@@ -24,25 +62,26 @@ seeded = settings(max_examples=150, derandomize=True, deadline=None, database=No
     arrays.arrays(object, SHAPES, elements=TEXTS),
     st.booleans(),
     st.sampled_from([None, 1]),
-    st.integers(1, 30),
+    st.booleans(),
 )
-def test_any_cut_gives_the_same_tensors(numbers, texts, flat, indent, piece):
+def test_any_layout_gives_the_same_tensors(numbers, texts, flat, indent, escaped):
     inputs = [
         request((a.ravel() if flat else a).tolist(), a.shape, name, name)["inputs"][0]
         for name, a in (("BYTES", texts), ("FP64", numbers))
     ]
-    got = read_in_pieces(json.dumps({"inputs": inputs}, indent=indent).encode(), piece)
+    got = read_inputs(json.dumps({"inputs": inputs}, indent=indent, ensure_ascii=escaped).encode())
     np.testing.assert_array_equal(got["FP64"], numbers, strict=True)
     np.testing.assert_array_equal(got["BYTES"], texts, strict=True)
+    assert written(texts) == texts.ravel().tolist()
 
 
 @seeded
-@given(st.recursive(st.just(1), lambda x: st.lists(x, max_size=3)), SHAPES, st.integers(1, 30))
-def test_only_flat_or_rightly_nested_lists_are_accepted(data, shape, piece):
+@given(st.recursive(st.just(1), lambda x: st.lists(x, max_size=3)), SHAPES)
+def test_only_flat_or_rightly_nested_lists_are_accepted(data, shape):
     ones = np.ones(shape, int)
     body = json.dumps(request(data, shape, "INT64")).encode()
-    if data in (ones.tolist(), ones.ravel().tolist()):
-        assert read_in_pieces(body, piece)["x"].shape == shape
+    if data in (ones.tolist(), ones.ravel().tolist()) or (data, ones.size) == (1, 1):
+        assert read_inputs(body)["x"].shape == shape
     else:
         with pytest.raises(InvalidInputError):
-            read_in_pieces(body, piece)
+            read_inputs(body)

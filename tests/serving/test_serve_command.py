@@ -3,12 +3,14 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import numpy as np
 import pytest
 import tritonclient.http as triton
 
-from tests.serving.servers import command, request, serve_command, triton_input, wait_for
+from tests.serving.servers import command, request, serve_command, started, triton_input, wait_for
 from tests.support import NEG, build, model_of
 
 pytestmark = pytest.mark.trio_only
@@ -26,6 +28,13 @@ struct Hold {
 };
 OPSTAGE_OP(Hold, "demo", "Hold", "float32 -> float32");
 """
+
+
+def write_held_model(folder, options=""):
+    """Its runs last until the folder has a file named `go`."""
+    graph = f'g (float[1] x) => (float[1] y) {{ y = demo.Hold<path = "{folder}/go">(x) }}'
+    (folder / "m.onnx").write_bytes(model_of(graph))
+    (folder / "m.toml").write_text(f'ops = ["{build(HOLD)}"]\n{options}')
 
 
 def refuses_connections(url):
@@ -68,13 +77,41 @@ def test_answers_of_every_size_arrive_whole_and_in_order(tmp_path):
             assert re.findall(rb"HTTP/1.1 (\d+)", raw.makefile("rb").read()) == [b"200", b"404"]
 
 
+@pytest.mark.parametrize("workers", ["1", "2"])
+@pytest.mark.parametrize("ending", ["loads", "is stopped"])
+def test_it_is_live_but_not_ready_while_models_load(tmp_path, workers, ending):
+    def status(path):
+        with suppress(httpx.ConnectError):
+            return client.get(path).status_code
+
+    write_held_model(tmp_path, "warmup = { x = [0] }")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = "--port", str(port), "--workers", workers
+    with (
+        ThreadPoolExecutor() as pool,
+        started(tmp_path, *flags) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as client,
+    ):
+        wait_for(lambda: status("/v2/health/live") == 200)
+        assert status("/v2/health/ready") == status("/v2/models/m/ready") == 503
+        assert client.post("/v2/repository/index").json()[0]["state"] == "LOADING"
+        if ending == "is stopped":
+            process.terminate()
+            assert process.wait(20) == 0
+            return
+        early = pool.submit(client.post, "/v2/models/m/infer", json=request([0]))
+        (tmp_path / "go").touch()
+        assert early.result().json()["outputs"][0]["data"] == [7]
+        assert status("/v2/health/ready") == 200
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
 @pytest.mark.parametrize("ending", ["finishes", "passes the timeout", "second signal"])
-def test_sigterm_drains(tmp_path, ending):
-    graph = f'g (float[1] x) => (float[1] y) {{ y = demo.Hold<path = "{tmp_path}/go">(x) }}'
-    (tmp_path / "m.onnx").write_bytes(model_of(graph))
-    (tmp_path / "m.toml").write_text(f'ops = ["{build(HOLD)}"]')
+def test_sigterm_drains(tmp_path, ending, workers):
+    write_held_model(tmp_path)
     timeout = "0" if ending == "passes the timeout" else "60"
-    serving = command(tmp_path, "--drain-timeout", timeout)
+    serving = command(tmp_path, "--drain-timeout", timeout, "--workers", workers)
     with ThreadPoolExecutor() as pool, serving as (process, client):
         held = pool.submit(client.post, "/v2/models/m/infer", json=request([0]))
         wait_for(lambda: 'opstage_running{model="m"} 1' in client.get("/metrics").text)
@@ -122,6 +159,8 @@ def test_it_does_not_start_when_it_cannot_serve(tmp_path):
     (tmp_path / "good.onnx").write_bytes(NEG)
     (tmp_path / "bad.onnx").touch()
     assert "could not load 'bad'" in complaint(tmp_path, "--strict")
+    assert "could not load 'bad'" in complaint(tmp_path, "--strict", "--workers", "2")
+    assert "only one of the processes" in complaint(tmp_path, "--workers", "2", "--allow-load")
     assert "only one of the processes" in complaint(tmp_path, "--reuse-port", "--allow-load")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in complaint(tmp_path, "--port", str(taken.getsockname()[1]))

@@ -2,12 +2,14 @@
 
 import json
 import socket
+import time
 
 import numpy as np
 import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
+import opstage
 from opstage.serving.tensors import DATATYPES
 from tests.serving.servers import request, triton_input, uvicorn_thread, wait_for
 from tests.support import NEG, Gate, X, model_of
@@ -77,6 +79,61 @@ def test_health_and_metadata(client):
     }
 
 
+def test_the_configuration_has_a_batch_axis_only_with_batching(server, client):
+    assert client.get_model_config("BYTES", "1") == {
+        "name": "BYTES",
+        "platform": "onnx_onnxv1",
+        "max_batch_size": 0,
+        "input": [{"name": "x", "data_type": "TYPE_STRING", "dims": [-1, -1], "optional": False}],
+        "output": [{"name": "y", "data_type": "TYPE_STRING", "dims": [-1, -1]}],
+    }
+    rows = model_of("g (float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }")
+    server.load(rows, name="rows", batching=opstage.Batching(max_size=8))
+    config = client.get_model_config("rows")
+    assert (config["max_batch_size"], config["input"][0]["dims"]) == (8, [4])
+    assert "dynamic_batching" in config
+
+
+def test_statistics_count_requests_rows_and_time(server, client):
+    server.load(NEG, name="counted", batching=opstage.Batching())
+    start = time.time()
+    for _ in range(3):
+        client.infer("counted", [triton_input(X)])
+    with pytest.raises(InferenceServerException):
+        client.infer("counted", [triton_input(X, name="z")])
+    (stats,) = client.get_inference_statistics("counted", "1")["model_stats"]
+    assert stats in client.get_inference_statistics()["model_stats"]
+    assert (stats["version"], stats["inference_count"], stats["execution_count"]) == ("1", 12, 3)
+    assert start - 1 < stats["last_inference"] / 1000 < time.time() + 1
+    spent = stats["inference_stats"]
+    assert [spent[key]["count"] for key in ("success", "fail", "queue")] == [3, 1, 3]
+    assert spent["success"]["ns"] >= spent["compute_infer"]["ns"] > 0
+    assert [batch["batch_size"] for batch in stats["batch_stats"]] == [4]
+
+
+def test_priority_1_is_the_highest_and_0_is_the_models_own(server, client):
+    model = server.load(NEG, name="ranked", priority="low")
+    for level, times in (1, 1), (2, 2), (3, 1), (99, 1), (0, 1):
+        for _ in range(times):
+            client.infer("ranked", [triton_input(X)], priority=level)
+    waits = server.call(model.stats).queue_latency_by_priority
+    assert {name: wait.count for name, wait in waits.items()} == {"high": 1, "normal": 2, "low": 3}
+
+
+def test_a_timeout_is_in_microseconds(server, client):
+    gate = Gate()
+    inputs = [
+        triton_input(X, name=server.load(gate.model, name="slow", ops=[gate.op]).inputs[0].name)
+    ]
+    try:
+        with pytest.raises(InferenceServerException, match=r"\[504\].*timeout of 0.05 s"):
+            client.infer("slow", inputs, timeout=50_000)
+    finally:
+        gate.open()
+    for timeout in 0, 2**64 - 1:
+        assert client.infer("slow", inputs, timeout=timeout).get_response()["model_name"] == "slow"
+
+
 def test_outputs_come_as_requested_with_the_request_id(client):
     inputs = [triton_input(X), triton_input(np.arange(3), False, "i")]
     wanted = [triton.InferRequestedOutput("j"), triton.InferRequestedOutput("y", False)]
@@ -116,7 +173,9 @@ def test_a_version_in_the_path_must_be_the_one_that_serves(server, client):
         client.infer("swapped", [triton_input(X)], "1")
 
 
-@pytest.mark.parametrize("name", ["org/model", 'a "b"\\ é?#%2F', "line\nbreak", "x/versions/3"])
+@pytest.mark.parametrize(
+    "name", ["org/model", 'a "b"\\ é?#%2F', "line\nbreak", "x/versions/3", "y/config", "stats"]
+)
 def test_any_name_can_be_served(server, client, name):
     server.load(NEG, name=name)
     assert client.is_model_ready(name) and client.get_model_metadata(name)["name"] == name

@@ -72,4 +72,5 @@ NB_MODULE(_core, module) {
   bind_python_ops(module);
   bind_sessions(module);
   bind_executors(module);
+  bind_http_tensors(module);
 }

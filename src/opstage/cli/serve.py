@@ -20,6 +20,9 @@ def command(
     reuse_port: Annotated[
         bool, typer.Option("--reuse-port", help="Share the port with other processes that ask to.")
     ] = False,
+    workers: Annotated[
+        int, typer.Option(min=1, max=1024, metavar="N", help="Serve from this many processes.")
+    ] = 1,
     trust: Trust = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Load, swap and unload models as their files change.")
@@ -31,12 +34,16 @@ def command(
         bool, typer.Option("--strict", help="Do not start unless every model loads.")
     ] = False,
     threads: Annotated[
-        int | None, typer.Option(min=1, help="The most runs at a time. By default, the cores.")
+        int | None,
+        typer.Option(min=1, help="A worker's most runs at a time. By default, its share of cores."),
     ] = None,
     device: Annotated[str, typer.Option(help="The device to run on.")] = "cpu",
     max_body_size: Annotated[
         int, typer.Option(min=1, metavar="BYTES", help="Refuse larger requests.")
     ] = 64 << 20,
+    max_body_memory: Annotated[
+        int, typer.Option(min=1, metavar="BYTES", help="What a worker's large bodies may hold.")
+    ] = 512 << 20,
     drain_timeout: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="How long SIGTERM waits for requests.")
     ] = 30,
@@ -51,34 +58,41 @@ def command(
       opstage serve models --port 8000
       opstage serve models --watch --trust
     """
-    if reuse_port and allow_load:
+    if allow_load and (reuse_port or workers > 1):
         raise OpstageError(
-            "with --reuse-port, a load over HTTP would reach only one of the processes; use "
-            "--watch in place of --allow-load"
+            f"with {'--reuse-port' if reuse_port else '--workers'}, a load over HTTP would reach "
+            "only one of the processes; use --watch in place of --allow-load"
         )
     try:
-        from opstage.serving.server import Settings, serve
+        from opstage.serving import server, supervisor
     except ModuleNotFoundError as error:
         raise OpstageError(str(error)) from None
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("opstage.serving").setLevel(logging.INFO)
-    settings = Settings(
-        folder=folder,
+    start_log()
+    digests = trusted(trust)
+    settings = server.Settings(
+        folder=str(folder),
         host=host,
         port=port,
         reuse_port=reuse_port,
-        trust=trusted(trust),
+        workers=workers,
+        trust=digests if isinstance(digests, bool) else list(digests),
         allow_load=allow_load,
         watch=watch,
         strict=strict,
         threads=threads,
         device=device,
         max_body_size=max_body_size,
+        max_body_memory=max_body_memory,
         drain_timeout=drain_timeout,
     )
-    serve(settings, _announce)
+    (server if workers == 1 else supervisor).serve(settings, _announce)
+
+
+def start_log(prefix: str = "") -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(f"%(asctime)s %(levelname)s {prefix}%(message)s"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("opstage.serving").setLevel(logging.INFO)
 
 
 class _Formatter(logging.Formatter):
@@ -86,5 +100,5 @@ class _Formatter(logging.Formatter):
         return printable(super().format(record))
 
 
-def _announce(url: str, names: list[str]) -> None:
-    print(f"Serving {len(names)} model{'s' * (len(names) != 1)} at {url}", flush=True)
+def _announce(url: str, count: int) -> None:
+    print(f"Serving {count} model{'s' * (count != 1)} at {url}", flush=True)

@@ -1,27 +1,34 @@
-"""The ASGI app: the protocol's routes, and the status that each error gets."""
+"""The ASGI app: the protocol's routes."""
 
-import logging
 import re
-from collections import Counter
+import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from importlib.metadata import version
-from typing import Any
 
+import anyio
 import msgspec
+from anyio.to_thread import run_sync
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from opstage import errors
+from opstage.device.values.arrays import Array
 from opstage.model import Model
 from opstage.options import whole_number
 from opstage.runtime import Runtime
-from opstage.serving import metrics, protocol
+from opstage.serving import metrics, protocol, triton
+from opstage.serving.budget import SMALL, Budget, Claim
 from opstage.serving.disconnect import Disconnects
+from opstage.serving.figures import Figures
 from opstage.serving.folder import Folder
+from opstage.serving.peers import PUBLISH, Peers
+from opstage.serving.refusals import no_route, refusal, wrong_method
 from opstage.serving.transport import (
-    JSON,
+    JSON_SIZE,
     Answer,
+    Exchange,
     json_answer,
     read_body,
     send_answer,
@@ -30,31 +37,21 @@ from opstage.serving.transport import (
 from opstage.text import readable
 
 MAX_BODY_SIZE = 64 << 20
-CANCELS_ITSELF = "opstage.cancels"
-"""In the scope of a server that cancels an inference as soon as its client leaves."""
-WHOLE_BODY = "opstage.body"
-"""In the scope of a server that has all of the body already. `receive` gives it too."""
+MAX_BODY_MEMORY = 512 << 20
 
 _MAX_CONTROL_SIZE = 1 << 20
 _NO_RUNTIME = "the server has no runtime yet"
-_JSON_SIZE = b"inference-header-content-length"
-_STATUSES: dict[type[Exception], int] = {
-    errors.OverloadedError: 503,
-    errors.ClosedError: 503,
-    errors.DeviceLostError: 503,
-    errors.WorkerDiedError: 500,
-    errors.OutOfMemoryError: 500,
-    errors.OpstageError: 400,
-}
+_LOADING = "the server is still loading its models"
+_FIRST_KEY = re.compile(rb'{"([^"]{0,200})')
 
-log = logging.getLogger("opstage.serving")
+_Handler = Callable[[Exchange, str], Awaitable[Answer]]
 
 
 class _Control(msgspec.Struct):
     """The body of any request to the repository."""
 
     ready: bool = False
-    parameters: dict[str, msgspec.Raw] | None = None
+    parameters: msgspec.Raw = msgspec.Raw()
 
 
 _CONTROL = msgspec.json.Decoder(_Control)
@@ -63,122 +60,179 @@ _CONTROL = msgspec.json.Decoder(_Control)
 class App:
     """Made by `asgi_app`."""
 
-    def __init__(self, runtime: Runtime | None, max_body_size: int, allow_load: bool) -> None:
+    def __init__(
+        self, runtime: Runtime | None, max_body_size: int, max_body_memory: int, allow_load: bool
+    ) -> None:
         self.runtime = runtime
         """The runtime whose models are served. Until it is set, the app is live but not ready."""
         self.folder: Folder | None = None
         """Where the repository's index and load look for models."""
+        self.loading: anyio.Event | None = None
+        """While there is one, the app is not ready, and requests that need a model wait for it."""
+        self.peers: Peers | None = None
+        self.budget = Budget(max_body_memory)
         self._max_body_size = max_body_size
         self._allow_load = allow_load
-        self._responses: Counter[int] = Counter()
+        self._responses: defaultdict[int, int] = defaultdict(int)
+        self._last_asked: dict[str, float] = {}
         self._disconnects = Disconnects()
-        routes: list[tuple[str, str, Callable[..., Awaitable[Answer]]]] = [
+        routes: list[tuple[str | None, str, _Handler]] = [
             ("POST", "/v2/models/(.+)/infer", self._infer),
+            (None, "/v2/models/(.+)", self._about_model),
             ("GET", "/v2/health/live", self._live),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "/v2/?", self._server_metadata),
-            ("GET", "/v2/models/(.+)/ready", self._model_ready),
-            ("GET", "/v2/models/(?!.+/infer$)(.+)", self._model_metadata),
             ("POST", "/v2/repository/index", self._index),
             ("POST", "/v2/repository/models/(.+)/load", self._load),
             ("POST", "/v2/repository/models/(.+)/unload", self._unload),
             ("GET", "/metrics", self._metrics),
+            (None, PUBLISH, self._publish),
         ]
         self._routes = [
             (method, re.compile(path, re.DOTALL).fullmatch, handler)
             for method, path, handler in routes
         ]
+        self._route = lru_cache(256)(self._find_route)
+        self._views = {"ready": self._model_ready, "config": self._config, "stats": self._stats}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await _decline(scope, receive, send)
-        await send_answer(send, await self.answer(scope, receive))
-
-    async def answer(self, scope: Scope, receive: Receive) -> Answer:
-        try:
-            answer = await self._route(scope, receive)
-        except Exception as error:
-            return self.refuse(error)
-        self._responses[answer.status] += 1
-        return answer
-
-    def refuse(self, error: Exception) -> Answer:
-        answer = _refusal(error)
-        error.__traceback__ = None  # Its frames hold the body, and often the error itself.
-        self._responses[answer.status] += 1
-        return answer
-
-    def _route(self, scope: Scope, receive: Receive) -> Awaitable[Answer]:
         path, root = scope["path"], scope.get("root_path", "").rstrip("/")
         if root and path.startswith(f"{root}/"):
             path = path[len(root) :]
-        asked, allowed = "GET" if scope["method"] == "HEAD" else scope["method"], None
+        claim = Claim(self.budget)
+        try:
+            exchange = Exchange(scope["method"], path, dict(scope["headers"]), receive, claim)
+            await send_answer(send, await self.answer(exchange))
+        finally:
+            claim.close()
+
+    async def answer(self, exchange: Exchange) -> Answer:
+        try:
+            handler, target = self._route(exchange.method, exchange.path)
+            answer = await handler(exchange, target)
+        except Exception as error:
+            exchange.claim.close()
+            answer = refusal(error)
+        if not exchange.from_peer:
+            self._responses[answer.status] += 1
+        return answer
+
+    def refuse(self, error: Exception) -> Answer:
+        answer = refusal(error)
+        self._responses[answer.status] += 1
+        return answer
+
+    def _find_route(self, asked: str, path: str) -> tuple[_Handler, str]:
         for method, match, handler in self._routes:
             if found := match(path):
-                if method == asked:
-                    return handler(scope, receive, *found.groups())
-                allowed = allowed or method
-        if allowed:
-            raise HTTPException(405, f"{path!r:.200} takes {allowed}", {"allow": allowed})
-        raise HTTPException(404, f"there is no route {path!r:.200}; the protocol is under /v2")
+                if method and method != ("GET" if asked == "HEAD" else asked):
+                    raise wrong_method(path, method)
+                return handler, "".join(found.groups())
+        raise no_route(path)
 
-    async def _infer(self, scope: Scope, receive: Receive, target: str) -> Answer:
-        self._model(target)
-        headers, body = dict(scope["headers"]), scope.get(WHOLE_BODY)
-        if body is None or len(body) > self._max_body_size or b"content-encoding" in headers:
-            body = await read_body(headers, receive, self._max_body_size)
-        work: Awaitable[list[bytes]] = self._run(target, body, size_header(headers, _JSON_SIZE))
-        if CANCELS_ITSELF not in scope:
-            work = self._disconnects.guard(receive, work)
-        text, *blocks = await work
-        if not blocks:
-            return Answer(200, text, [JSON])
-        binary = [(b"content-type", b"application/octet-stream"), (_JSON_SIZE, b"%d" % len(text))]
-        return Answer(200, b"".join([text, *blocks]), binary)
+    async def _infer(self, exchange: Exchange, target: str) -> Answer:
+        if self.loading:
+            await self.loading.wait()
+        body, headers, claim = exchange.body, exchange.headers, exchange.claim
+        if body is None or len(body) > self._max_body_size:
+            self._model(target)  # Before a large body is read in vain.
+            body = await read_body(exchange, self._max_body_size)
+        json_size = size_header(headers, JSON_SIZE) if JSON_SIZE in headers else None
+        model = self._model(target)
+        if len(body) <= SMALL:
+            request, inputs = protocol.read_request(body, json_size)
+        else:
+            request, inputs = await run_sync(protocol.read_request, body, json_size, claim)
+            claim.give(len(body))
+        del body
+        work = self._run(model, request, inputs, claim)
+        return await (work if exchange.watched else self._disconnects.guard(exchange.receive, work))
 
-    async def _run(self, target: str, body: bytes, json_size: int | None) -> list[bytes]:
-        request, inputs = await protocol.read_request(body, json_size)
-        model = self._model(target)  # It may have been swapped while the request was read.
+    async def _run(
+        self, model: Model, request: protocol.Request, inputs: dict[str, Array], claim: Claim
+    ) -> Answer:
+        self._last_asked[name := model.name] = time.time()
+        wanted = protocol.wanted_outputs(request) if request.outputs else None
+        priority = timeout = None
+        if given := request.parameters:
+            priority = triton.priority_of(given.priority)
+            timeout = min(given.timeout, 2**63) / 1e6 if given.timeout else None
         try:
-            outputs = await model.run(inputs, outputs=protocol.wanted_outputs(request), wait=False)
+            outputs = await model.run(
+                inputs, outputs=wanted, wait=False, priority=priority, timeout=timeout
+            )
         except errors.InvalidInputError:
             protocol.check_datatypes(request, model.signature)
             raise
-        return await protocol.write_response(model.name, request, outputs)
+        if protocol.is_small(outputs):
+            return protocol.write_response(name, request, outputs)
+        inputs.clear()
+        claim.give(claim.held)
+        await protocol.make_tensors(outputs)
+        if protocol.is_small(outputs):
+            return protocol.write_response(name, request, outputs)
+        return await run_sync(protocol.write_response, name, request, outputs, claim)
 
-    async def _live(self, scope: Scope, receive: Receive) -> Answer:
+    async def _live(self, exchange: Exchange, _: str) -> Answer:
         return json_answer({"live": True})
 
-    async def _ready(self, scope: Scope, receive: Receive) -> Answer:
-        if why := _NO_RUNTIME if self.runtime is None else self.runtime.why_not_ready:
+    async def _ready(self, exchange: Exchange, _: str) -> Answer:
+        why = _NO_RUNTIME if self.runtime is None else self.runtime.why_not_ready
+        if why := _LOADING if self.loading else why:
             return json_answer({"live": True, "ready": False, "error": why}, 503)
         return json_answer({"live": True, "ready": True})
 
-    async def _server_metadata(self, scope: Scope, receive: Receive) -> Answer:
-        offered = ["binary_tensor_data", "model_repository"]
+    async def _server_metadata(self, exchange: Exchange, _: str) -> Answer:
         return json_answer(
-            {"name": "opstage", "version": version("opstage"), "extensions": offered}
+            {"name": "opstage", "version": version("opstage"), "extensions": triton.EXTENSIONS}
         )
 
-    async def _model_ready(self, scope: Scope, receive: Receive, target: str) -> Answer:
-        model = self._model(target)
+    async def _about_model(self, exchange: Exchange, target: str) -> Answer:
+        """A name may have slashes in it, so only the models tell where it ends."""
+        runtime, (name, _, last) = self._open(), target.rpartition("/")
+        view = self._views.get(last) if name or last == "stats" else None
+        if view is None or (target in runtime and name not in runtime):
+            view, name = self._model_metadata, target
+        if self.loading:
+            if view == self._model_ready:
+                raise errors.ClosedError(_LOADING)
+            await self.loading.wait()
+        model = self._model(name) if name else None
+        if exchange.method not in ("GET", "HEAD"):
+            raise wrong_method(exchange.path, "GET")
+        return await (view(exchange, model) if model else self._stats(exchange, None))
+
+    async def _model_ready(self, exchange: Exchange, model: Model) -> Answer:
         ready = model.ready
         return json_answer({"name": model.name, "ready": ready}, 200 if ready else 503)
 
-    async def _model_metadata(self, scope: Scope, receive: Receive, target: str) -> Answer:
-        model = self._model(target)
+    async def _model_metadata(self, exchange: Exchange, model: Model) -> Answer:
         return json_answer(
             {
                 "name": model.name,
                 "versions": [str(model.version)],
-                "platform": "onnx_onnxv1",
+                "platform": triton.PLATFORM,
                 "inputs": list(map(protocol.describe, model.inputs)),
                 "outputs": list(map(protocol.describe, model.outputs)),
             }
         )
 
-    async def _index(self, scope: Scope, receive: Receive) -> Answer:
-        only_ready = (await self._control(scope, receive)).ready
+    async def _config(self, exchange: Exchange, model: Model) -> Answer:
+        return json_answer(triton.configuration(model))
+
+    async def _stats(self, exchange: Exchange, model: Model | None) -> Answer:
+        figures = await self._figures(exchange)
+        entries = [
+            triton.statistics(name, figures.versions[name], stats, figures.last_asked.get(name, 0))
+            for name, stats in sorted(figures.stats.items())
+            if model is None or name == model.name
+        ]
+        return json_answer({"model_stats": entries})
+
+    async def _index(self, exchange: Exchange, _: str) -> Answer:
+        only_ready = (await self._control(exchange)).ready
         runtime, entries = self._open(), []
         on_disk = await self.folder.names() if self.folder else []
         for name in sorted({*runtime, *on_disk}):
@@ -188,19 +242,21 @@ class App:
                 entry["version"] = str(runtime[name].version)
                 stopped = runtime[name].why_not_ready
                 entry["state"], reason = "UNAVAILABLE" if stopped else "READY", stopped or reason
+            elif self.loading and not reason:
+                entry["state"] = "LOADING"
             else:
                 reason = reason or "unloaded"
             if entry["state"] == "READY" or not only_ready:
                 entries.append(entry | {"reason": readable(reason)})
         return json_answer(entries)
 
-    async def _load(self, scope: Scope, receive: Receive, name: str) -> Answer:
+    async def _load(self, exchange: Exchange, name: str) -> Answer:
         self._check_allowed()
-        for key in (await self._control(scope, receive)).parameters or ():
+        if key := _FIRST_KEY.match((await self._control(exchange)).parameters):
             raise HTTPException(
                 400,
-                f"a load takes no parameters, but has {key!r:.200}; a model's files and config "
-                "come only from the server's folder",
+                f"a load takes no parameters, but has {readable(key[1])!r}; a model's files and "
+                "config come only from the server's folder",
             )
         if self.folder is None:
             raise HTTPException(400, "this server has no folder to load models from")
@@ -209,24 +265,40 @@ class App:
         await self.folder.load(name, confined=True)
         return json_answer({})
 
-    async def _unload(self, scope: Scope, receive: Receive, name: str) -> Answer:
+    async def _unload(self, exchange: Exchange, name: str) -> Answer:
         self._check_allowed()
-        await self._control(scope, receive)
+        await self._control(exchange)
         if self.folder and name in await self.folder.names():
             await self.folder.unload(name)
         else:
             await self._model(name).unload()
         return json_answer({})
 
-    async def _metrics(self, scope: Scope, receive: Receive) -> Answer:
-        text = await metrics.scrape(self.runtime, self._responses)
-        return Answer(200, text, [(b"content-type", metrics.CONTENT_TYPE)])
+    async def _metrics(self, exchange: Exchange, _: str) -> Answer:
+        text = await run_sync(metrics.render, await self._figures(exchange))
+        return Answer(200, text, ((b"content-type", metrics.CONTENT_TYPE),))
 
-    async def _control(self, scope: Scope, receive: Receive) -> _Control:
-        body = await read_body(dict(scope["headers"]), receive, self._max_body_size)
+    async def _publish(self, exchange: Exchange, _: str) -> Answer:
+        if not (self.peers and exchange.from_peer):
+            raise no_route(exchange.path)
+        return Answer(200, (await self.peers.publish(self._own_figures)).encode())
+
+    async def _figures(self, exchange: Exchange) -> Figures:
+        if self.peers:
+            return await self.peers.total(self._own_figures, exchange.claim)
+        return await self._own_figures()
+
+    async def _own_figures(self) -> Figures:
+        figures = Figures(dict(self._responses), dict(self._last_asked))
+        if self.runtime is not None:
+            await figures.read(self.runtime)
+        return figures
+
+    async def _control(self, exchange: Exchange) -> _Control:
+        body = await read_body(exchange, self._max_body_size) or b"{}"
         if len(body) > _MAX_CONTROL_SIZE:
             raise HTTPException(400, "a request to the repository cannot carry files or a config")
-        return protocol.parse(body or b"{}", _CONTROL)
+        return await run_sync(protocol.parse, body, len(body), _CONTROL)
 
     def _check_allowed(self) -> None:
         if not self._allow_load:
@@ -241,11 +313,14 @@ class App:
 
     def _model(self, target: str) -> Model:
         """`target` is a name, which may have slashes in it, and perhaps `/versions/N`."""
-        runtime = self._open()
-        if target in runtime:
-            return runtime[target]
+        try:
+            return self._open()[target]
+        except KeyError:
+            runtime = self._open()
         name, _, number = target.rpartition("/versions/")
-        if name not in runtime:
+        if name not in runtime or "/" in number:
+            if any(target.startswith(f"{loaded}/") for loaded in runtime):
+                raise no_route(f"/v2/models/{target}")
             name = name or target
             problem = self.folder and self.folder.problems.get(name)
             why = f": {problem}" if problem else "; POST /v2/repository/index lists the models"
@@ -259,7 +334,11 @@ class App:
 
 
 def asgi_app(
-    runtime: Runtime | None = None, *, max_body_size: int = MAX_BODY_SIZE, allow_load: bool = False
+    runtime: Runtime | None = None,
+    *,
+    max_body_size: int = MAX_BODY_SIZE,
+    max_body_memory: int = MAX_BODY_MEMORY,
+    allow_load: bool = False,
 ) -> App:
     """An app that serves a runtime's models by the Open Inference Protocol.
 
@@ -267,24 +346,8 @@ def asgi_app(
     """
     if not isinstance(runtime, Runtime | None):
         raise TypeError(f"runtime must be what `async with open_runtime()` gives, got {runtime!r}")
-    return App(runtime, whole_number("max_body_size", max_body_size), allow_load)
-
-
-def _refusal(error: Exception) -> Answer:
-    headers: dict[str, Any] = {}
-    if isinstance(error, ClientDisconnect):
-        status, message = 499, "the client has gone"
-    elif isinstance(error, HTTPException):
-        status, message, headers = error.status_code, error.detail, dict(error.headers or {})
-    elif isinstance(error, errors.OpstageError):
-        status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
-        message, headers = str(error), {"retry-after": "1"} if status == 503 else {}
-    else:
-        log.error("a request failed", exc_info=error)
-        status, message = 500, f"the server failed with {type(error).__name__}; see its log"
-    answer = json_answer({"error": readable(message)}, status)
-    answer.headers.extend((key.encode(), value.encode()) for key, value in headers.items())
-    return answer
+    size = whole_number("max_body_size", max_body_size)
+    return App(runtime, size, whole_number("max_body_memory", max_body_memory), allow_load)
 
 
 async def _decline(scope: Scope, receive: Receive, send: Send) -> None:

@@ -5,6 +5,7 @@ That costs more than all that opstage does for a small model.
 """
 
 import asyncio
+import socket
 from contextlib import suppress
 from email.utils import formatdate
 from functools import lru_cache
@@ -16,15 +17,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
-from opstage.serving.app import CANCELS_ITSELF, WHOLE_BODY, App
+from opstage.serving.app import App
+from opstage.serving.budget import SMALL, Claim
 from opstage.serving.incoming import Incoming, Reader
-from opstage.serving.transport import Answer
+from opstage.serving.transport import SEND_TIMEOUT, Answer, Exchange, too_slow
 
 IDLE_TIMEOUT = 75.0
 """Longer than a load balancer's usual 60 s, so that it closes first."""
 
-_MAX_UNREAD = 256 << 10
-_LARGEST_AT_ONCE = 64 << 10
+_MAX_UNREAD = 32 << 10
+"""One full read passes it even in chunks of a byte, so a client gets one such read a turn."""
+_STOPPING = "the server is shutting down"
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -40,8 +43,9 @@ class Connection(asyncio.Protocol):
         self._change: asyncio.Future[None] | None = None
         """What the task awaits while it is the client's turn."""
         self._waiting_since = 0.0
-        self._unsent = 0
-        """Bytes that the client had yet to take when it last seemed idle."""
+        self._received = 0
+        self._behind: tuple[int, int, float] | None = None
+        """The whole requests and the bytes that had come when one was seen unfinished, and when."""
         self._reading = self._writing = True
         self._lost = self._ending = self._inferring = False
 
@@ -52,14 +56,17 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._timer = self._loop.call_later(IDLE_TIMEOUT, self._close_if_idle)
+        self._from_peer = transport.get_extra_info("socket").family == socket.AF_UNIX
+        self._check_pace()
         self._alive.add(self)
         self.task = self._loop.create_task(self._serve())
         self.task.add_done_callback(lambda _: self._alive.discard(self))
 
     def data_received(self, data: bytes) -> None:
+        self._received += len(data)
         self._reader.feed(data)
-        self._regulate()
+        if len(requests := self._requests) != 1 or not requests[0].complete:
+            self._regulate()
         self._wake()
 
     def pause_writing(self) -> None:
@@ -97,31 +104,43 @@ class Connection(asyncio.Protocol):
             if request.fault:
                 self._write(request, app.refuse(request.fault))
                 return await self._catch_up(request)
-            scope = {
-                "method": request.method,
-                "path": request.path,
-                "headers": request.headers,
-                CANCELS_ITSELF: True,
-                WHOLE_BODY: bytes(request.unread) if request.complete else None,
-            }
-            self._inferring = request.path.endswith("/infer")
+            body, headers, claim = request.unread, request.headers, Claim(app.budget)
+            whole = request.complete and len(body) <= SMALL and b"content-encoding" not in headers
+            exchange = Exchange(
+                request.method,
+                request.path,
+                headers,
+                self._receive,
+                claim,
+                body if whole else None,
+                True,
+                self._from_peer,
+            )
+            del body
             try:
-                answer = await app.answer(scope, self._receive)
-            except asyncio.CancelledError:
-                if self._lost:  # A task that ends as cancelled would keep the body, in a cycle.
-                    return self._write(request, app.refuse(ClientDisconnect()))
-                request.keep_alive = False
-                self._write(request, app.refuse(HTTPException(503, "the server is shutting down")))
-                raise
+                self._inferring = request.path.endswith("/infer")
+                try:
+                    answer = await app.answer(exchange)
+                except asyncio.CancelledError:
+                    if self._lost:  # A task that ends as cancelled would keep the body, in a cycle.
+                        app.refuse(ClientDisconnect())
+                        return
+                    request.keep_alive = False
+                    self._write(request, app.refuse(HTTPException(503, _STOPPING)))
+                    raise
+                finally:
+                    self._inferring = False
+                if self._write(request, answer):
+                    await self._write_in_pieces(answer)
             finally:
-                self._inferring = False
-            self._write(request, answer)
+                claim.close()
+            del exchange, answer
             if not (request.complete and self._writing):
                 await self._catch_up(request)
             if not request.keep_alive:
                 return
             requests.popleft()
-            del request, scope, answer  # The next request may be long in coming.
+            del request  # The next one may be long in coming.
             if requests or not self._reading:
                 self._regulate()
                 await asyncio.sleep(0)
@@ -148,21 +167,32 @@ class Connection(asyncio.Protocol):
             self._regulate()
         return body
 
-    def _write(self, request: Incoming, answer: Answer) -> None:
+    def _write(self, request: Incoming, answer: Answer) -> bool:
+        """True if the body is large, and is left for `_write_in_pieces`."""
         if self._transport.is_closing():
-            return
-        if b"expect" in request.headers and not request.complete:  # Its body may never come.
+            return False
+        if not request.complete and b"expect" in request.headers:  # Its body may never come.
             request.keep_alive = False
-        if self._ending or not request.keep_alive:
+        if self._ending:
             request.keep_alive = False
-            answer.headers.append((b"connection", b"close"))
-        head = _head(answer.status, int(time()), *answer.headers)
-        body = b"" if request.method == "HEAD" else answer.body
-        if len(body) > _LARGEST_AT_ONCE:
-            self._transport.write(head % (len(body), b""))
-            self._transport.write(body)
-        else:
-            self._transport.write(head % (len(answer.body), body))
+        head = _head(answer.status, int(time()), request.keep_alive, answer.headers)
+        body, size = answer.body, answer.size() if answer.more else len(answer.body)
+        if size > SMALL or request.method == "HEAD":
+            self._transport.write(head % (size, b""))
+            return request.method != "HEAD"
+        self._transport.write(
+            head % (size, b"".join((body, *answer.more)) if answer.more else body)
+        )
+        return False
+
+    async def _write_in_pieces(self, answer: Answer) -> None:
+        for piece in answer.pieces():
+            await asyncio.sleep(0)
+            if self._transport.is_closing():
+                return
+            self._transport.write(bytes(piece))  # A view would keep the whole answer.
+            while not self._writing:
+                await self._wait()
 
     async def _catch_up(self, request: Incoming) -> None:
         """Skip the rest of a refused request, since many clients read only once they have sent it.
@@ -198,23 +228,34 @@ class Connection(asyncio.Protocol):
         if self._change and not self._change.done():
             self._change.set_result(None)
 
-    def _close_if_idle(self) -> None:
-        waiting = self._change and not self._change.done()
+    def _check_pace(self) -> None:
+        """Drop a client that has kept the task waiting, and refuse a request that trickles in."""
+        waiting = self._change is not None and not self._change.done()
         left = IDLE_TIMEOUT - (monotonic() - self._waiting_since if waiting else 0)
-        if left <= 0 and (unsent := self._transport.get_write_buffer_size()) != self._unsent:
-            self._unsent, left = unsent, IDLE_TIMEOUT  # It may be reading a large answer slowly.
+        reader, before, now = self._reader, self._behind, monotonic()
+        if not (waiting and self._writing and reader.unfinished):
+            self._behind = None
+        elif not before or before[0] != reader.ended or self._received >= before[1] + SMALL:
+            self._behind = reader.ended, self._received, now
+        elif now - before[2] > 0.99 * SEND_TIMEOUT:  # The loop's timers can be a little early.
+            if self._requests and self._requests[-1].fault:  # It has had its answer.
+                left = 0
+            else:
+                reader.refuse(too_slow())
+                self._wake()
         if left > 0:
-            self._timer = self._loop.call_later(left, self._close_if_idle)
+            self._timer = self._loop.call_later(min(left, SEND_TIMEOUT), self._check_pace)
         else:
             self._transport.abort()  # `close` would wait for ever for a client that does not read.
 
 
 @lru_cache(64)
-def _head(status: int, second: int, *headers: tuple[bytes, bytes]) -> bytes:
+def _head(status: int, second: int, stays: bool, headers: tuple[tuple[bytes, bytes], ...]) -> bytes:
     """A template for an answer, which takes the size of its body and the body."""
     lines = [
         f"HTTP/1.1 {status} {_PHRASES.get(status, '')}".encode(),
         f"date: {formatdate(second, usegmt=True)}".encode(),
         *(b"%b: %b" % pair for pair in headers),
+        *([] if stays else [b"connection: close"]),
     ]
     return b"\r\n".join(lines).replace(b"%", b"%%") + b"\r\ncontent-length: %d\r\n\r\n%b"

@@ -37,17 +37,30 @@ class Reader:
         self._head_size = 0
         """Bytes since the last read that ended a head or held some of a body."""
         self._current: Incoming | None = None
+        self.ended = 0
+        """How many requests have arrived whole."""
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether a request has begun to arrive, and has not ended."""
+        return bool(self._current or self._url or not self._parser)
 
     def feed(self, data: bytes) -> None:
         try:
             while data and self._parser:
-                data = self._parse(self._parser, data)
+                self._head_size += len(data)
+                try:
+                    self._parser.feed_data(data)
+                    break
+                except httptools.HttpParserUpgrade as upgrade:
+                    data = self._without_upgrade(self._parser) + data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
             in_callback = isinstance(error, httptools.HttpParserCallbackError)
             cause = error.__context__ if in_callback else error
-            self._refuse(400, f"the request is not valid HTTP/1.1: {cause!s:.200}")
+            self.refuse(HTTPException(400, f"the request is not valid HTTP/1.1: {cause!s:.200}"))
         if self._head_size > MAX_HEAD:
-            self._refuse(431, f"the request's headers have not ended after {MAX_HEAD} bytes")
+            reason = f"the request's headers have not ended after {MAX_HEAD} bytes"
+            self.refuse(HTTPException(431, reason))
 
     def close(self) -> None:
         self._parser = None
@@ -57,13 +70,18 @@ class Reader:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._current is None:  # Otherwise it is a trailer.
-            self._headers[name.lower()] = value.rstrip(b" \t")
+            if (name := name.lower()) in self._headers and name == b"host":
+                raise ValueError("it has two Host headers")
+            self._headers[name] = value.rstrip(b" \t")
 
     def on_headers_complete(self) -> None:
         parser = self._parser
         assert parser
         if not parser.should_upgrade():
-            stays = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+            current = parser.get_http_version() == "1.1"
+            if current and b"host" not in self._headers:
+                raise ValueError("it has no Host header")
+            stays = current and parser.should_keep_alive()
             method = parser.get_method().decode()
             self._current = Incoming(method, _path(self._url), self._headers, stays)
             self.requests.append(self._current)
@@ -77,15 +95,7 @@ class Reader:
     def on_message_complete(self) -> None:
         if request := self._current:
             request.complete, self._current = True, None
-
-    def _parse(self, parser: httptools.HttpRequestParser, data: bytes) -> bytes:
-        """Gives what must be parsed again."""
-        self._head_size += len(data)
-        try:
-            parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            return self._without_upgrade(parser) + data[upgrade.args[0] :]
-        return b""
+            self.ended += 1
 
     def _without_upgrade(self, parser: httptools.HttpRequestParser) -> bytes:
         """Some clients offer HTTP/2 with every request, and httptools then skips the body."""
@@ -97,10 +107,11 @@ class Reader:
         self._parser, self._url, self._headers = httptools.HttpRequestParser(self), b"", {}
         return b"\r\n".join([*lines, b"", b""])
 
-    def _refuse(self, status: int, reason: str) -> None:
+    def refuse(self, fault: HTTPException) -> None:
+        """End the request that is arriving, and read no more."""
         if (request := self._current) is None:
             self.requests.append(request := Incoming("", "", {}, False))
-        request.fault, request.keep_alive = HTTPException(status, reason), False
+        request.fault, request.keep_alive = fault, False
         self._parser, self._head_size = None, 0
 
 

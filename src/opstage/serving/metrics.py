@@ -1,13 +1,8 @@
 """Prometheus metrics. They are read from the runtime at each scrape, so requests pay nothing."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Mapping
 
-import anyio
-import anyio.to_thread
 from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -17,11 +12,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from opstage.device.stats import MemoryStats, ModelStats
-from opstage.errors import OpstageError
-from opstage.runtime import Runtime
-
-T = TypeVar("T")
+from opstage.serving.figures import Figures
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
@@ -35,13 +26,14 @@ _MEMORY = {
 }
 
 
-@dataclass
 class _Scrape(Collector):
-    responses: Mapping[int, int]
-    memory: MemoryStats | None = None
-    versions: dict[str, int] = field(default_factory=dict)
-    stats: dict[str, ModelStats] = field(default_factory=dict)
-    memories: dict[str, MemoryStats] = field(default_factory=dict)
+    def __init__(self, figures: Figures) -> None:
+        self.responses, self.versions, self.stats = (
+            figures.responses,
+            figures.versions,
+            figures.stats,
+        )
+        self.memory, self.memories = figures.memory, figures.memories
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()
@@ -96,29 +88,9 @@ class _Scrape(Collector):
         yield from (queue, by_priority, run, rows)
 
 
-async def scrape(runtime: Runtime | None, responses: Mapping[int, int]) -> bytes:
-    """The metrics in Prometheus's text format. What has stopped is left out.
-
-    All is asked for at once, so that stuck workers hold a scrape up once, and not once each.
-    """
-
-    async def total(runtime: Runtime) -> None:
-        with suppress(OpstageError):
-            figures.memory = await runtime.memory_stats()
-
-    async def note(found: dict[str, T], name: str, ask: Callable[[], Awaitable[T]]) -> None:
-        with suppress(OpstageError):
-            found[name] = await ask()
-
-    figures = _Scrape(dict(responses))
-    if runtime is not None:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(total, runtime)
-            for name in runtime:
-                tasks.start_soon(note, figures.stats, name, runtime[name].stats)
-                tasks.start_soon(note, figures.memories, name, runtime[name].memory_stats)
-                figures.versions[name] = runtime[name].version
-    return await anyio.to_thread.run_sync(generate_latest, figures)
+def render(figures: Figures) -> bytes:
+    """The metrics in Prometheus's text format."""
+    return generate_latest(_Scrape(figures))
 
 
 def _gauge(key: str, text: str, values: Mapping[str, float]) -> Metric:

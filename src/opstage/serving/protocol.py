@@ -1,23 +1,37 @@
-"""The protocol's inference request and response."""
+"""The protocol's inference request and response.
 
-import codecs
+Nothing here awaits: the caller runs it on the event loop if it is small, and on a thread, with a
+`claim`, if it is large.
+"""
+
+from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
-from anyio.lowlevel import checkpoint
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Struct
 
+from opstage import _core
 from opstage.device.values.arrays import Array, MisfitError
 from opstage.errors import InvalidInputError
 from opstage.serving import tensors
-from opstage.serving.json_text import PIECE, quote_non_finite
+from opstage.serving.budget import SMALL, Buffer, Bytes, Claim
+from opstage.serving.transport import JSON_SIZE, Answer
 from opstage.values import Outputs, Signature, ValueInfo
 
 T = TypeVar("T")
 
 MAX_TENSORS = 4096
+MAX_NAME = 4096
+MAX_OUTLINE = 1 << 20
+"""Of a request's JSON without its data and white space, which is read with the GIL held."""
+
+_VALUE_SIZE = 16
+"""About the bytes that a value takes in an answer."""
+_BINARY = (b"content-type", b"application/octet-stream")
 _Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_Count = Annotated[int, Meta(ge=0)]
+_Name = Annotated[str, Meta(max_length=MAX_NAME)]
 
 
 class _InputParameters(Struct, gc=False):
@@ -26,11 +40,12 @@ class _InputParameters(Struct, gc=False):
 
 
 class _Input(Struct, gc=False):
-    name: str
+    name: _Name
     shape: Annotated[list[_Size], Meta(max_length=64)]
     datatype: str
     parameters: _InputParameters | None = None
-    data: Raw = Raw()
+    data: tuple[int, int] | None = None
+    """Where it is in the body."""
 
 
 class _OutputParameters(Struct, gc=False):
@@ -40,86 +55,75 @@ class _OutputParameters(Struct, gc=False):
 
 
 class _RequestedOutput(Struct, gc=False):
-    name: str
+    name: _Name
     parameters: _OutputParameters | None = None
 
 
-class _Parameters(Struct, gc=False):
+class Parameters(Struct, gc=False):
+    """As in Triton's extensions, where 0 means that it is not given."""
+
     binary_data_output: bool = False
+    priority: _Count | None = None
+    timeout: _Count | None = None
+    """In microseconds."""
 
 
 class Request(Struct, gc=False):
     inputs: Annotated[list[_Input], Meta(max_length=MAX_TENSORS)]
     outputs: Annotated[list[_RequestedOutput], Meta(max_length=MAX_TENSORS)] | None = None
     id: str | None = None
-    parameters: _Parameters | None = None
-
-
-class _Output(Struct, gc=False, omit_defaults=True):
-    name: str
-    datatype: str
-    shape: tuple[int, ...]
-    parameters: dict[str, int] | None = None
-    data: Raw | None = None
-
-
-class _Response(Struct, gc=False, omit_defaults=True):
-    model_name: str
-    model_version: str
-    outputs: list[_Output]
-    id: str | None = None
+    parameters: Parameters | None = None
 
 
 _REQUEST = msgspec.json.Decoder(Request, strict=False)  # Some clients write a size as 2.0.
 _encode = msgspec.json.Encoder().encode
 
 
-def parse(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+def parse(body: Bytes, end: int, decoder: msgspec.json.Decoder[T]) -> T:
     try:
-        return decoder.decode(text.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return decoder.decode(_core.outline_request(body, end, MAX_OUTLINE))
+    except (_core.Error, msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInputError(f"the request is not valid: {error}") from None
 
 
-async def read_request(body: bytes, json_size: int | None) -> tuple[Request, dict[str, Array]]:
+def read_request(
+    body: Bytes, json_size: int | None, claim: Claim | None = None
+) -> tuple[Request, dict[str, Array]]:
     """The request and its inputs. Binary data follows the first `json_size` bytes."""
-    at = len(body) if json_size is None else json_size
-    if json_size == 0:
-        raise InvalidInputError(
-            "Inference-Header-Content-Length is 0, and this server takes no raw binary requests; "
-            "put the JSON that describes the inputs before their data"
-        )
-    if at > len(body):
-        raise InvalidInputError(
-            f"Inference-Header-Content-Length is {at}, but the body has {len(body)} bytes"
-        )
-    request, arrays = await _parse_request(body[:at]), {}
+    at = length = len(body)
+    if json_size is not None:
+        if not (at := json_size):
+            raise InvalidInputError(
+                "Inference-Header-Content-Length is 0, and this server takes no raw binary "
+                "requests; put the JSON that describes the inputs before their data"
+            )
+        if at > length:
+            raise InvalidInputError(
+                f"Inference-Header-Content-Length is {at}, but the body has {length} bytes"
+            )
+    request, arrays = parse(body, at, _REQUEST), {}
     for tensor in request.inputs:
-        dtype = tensors.DATATYPES.get(tensor.datatype)
+        name, dtype = tensor.name, tensors.DATATYPES.get(tensor.datatype)
         size = tensor.parameters.binary_data_size if tensor.parameters else None
-        if dtype is None or tensor.name in arrays or bool(tensor.data) != (size is None):
-            raise InvalidInputError(f"input {tensor.name!r:.200} {_fault(tensor)}")
+        if dtype is None or name in arrays or (tensor.data is None) == (size is None):
+            raise InvalidInputError(f"input {name!r:.200} {_fault(tensor)}")
         try:
-            if size is None:
-                array = await tensors.from_json(tensor.data, dtype, tensor.shape)
-            elif at + size > len(body):
+            if tensor.data:
+                arrays[name] = tensors.from_json(body, tensor.data, dtype, tensor.shape, claim)
+            elif size is None or at + size > length:
                 raise MisfitError(
-                    f"a binary_data_size of {size}, with {len(body) - at} bytes left after the "
+                    f"a binary_data_size of {size}, with {length - at} bytes left after the "
                     "Inference-Header-Content-Length and earlier inputs"
                 )
             else:
-                array = await tensors.from_binary(body[at : at + size], dtype, tensor.shape)
+                arrays[name] = tensors.from_binary(body, at, size, dtype, tensor.shape, claim)
                 at += size
-        except (MisfitError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        except (MisfitError, _core.Error) as error:
             raise InvalidInputError(
-                f"input {tensor.name!r:.200} is declared {tensor.datatype} {tensor.shape}, "
-                f"but has {error}"
+                f"input {name!r:.200} is declared {tensor.datatype} {tensor.shape}, but has {error}"
             ) from None
-        arrays[tensor.name] = array
-        if len(body) > PIECE:
-            await checkpoint()
-    if at != len(body):
-        raise InvalidInputError(f"the body ends with {len(body) - at} bytes that no input claims")
+    if at != length:
+        raise InvalidInputError(f"the body ends with {length - at} bytes that no input claims")
     return request, arrays
 
 
@@ -153,30 +157,51 @@ def check_datatypes(request: Request, signature: Signature) -> None:
             )
 
 
-async def write_response(name: str, request: Request, outputs: Outputs) -> list[bytes]:
-    """The response's JSON, then the data of each binary output."""
+def is_small(outputs: Outputs) -> bool:
+    """Whether they are all tensors, and make an answer of no more than about `SMALL` bytes."""
+    size = 0
+    for value in outputs.values():
+        if type(value) is not np.ndarray or (size := size + _VALUE_SIZE * value.size) > SMALL:
+            return False
+        if value.dtype.hasobject:
+            size += sum(map(len, value.flat))
+    return size <= SMALL
+
+
+async def make_tensors(outputs: Outputs) -> None:
+    """Leave out the outputs that have no value, and put strings for those that are no tensors."""
+    for key, value in list(outputs.items()):
+        if value is None:
+            del outputs[key]
+        elif not isinstance(value, np.ndarray):
+            outputs[key] = await tensors.as_strings(value)
+
+
+def write_response(
+    name: str, request: Request, outputs: Outputs, claim: Claim | None = None
+) -> Answer:
     default = request.parameters is not None and request.parameters.binary_data_output
-    binary, described, blocks = {}, [], []
+    binary, blocks = {}, []
     for output in request.outputs or ():
         if output.parameters and output.parameters.binary_data is not None:
             binary[output.name] = output.parameters.binary_data
-    for key, value in outputs.items():
-        if value is None:
-            continue
-        array = value if isinstance(value, np.ndarray) else await tensors.as_strings(value)
-        if (datatype := tensors.DATATYPE_OF.get(array.dtype)) is None:
-            raise InvalidInputError(
-                f"output {key!r} is {array.dtype}, which the protocol cannot carry; ask for the "
-                "other outputs by name"
-            )
+    text = bytearray() if claim is None else Buffer(claim)
+    before = _opening(name, outputs.version)
+    for key, array in outputs.items():
+        text.extend(before + _described(key, array.dtype, array.shape))
         if binary.get(key, default):
-            blocks.append(block := await tensors.to_binary(array))
-            described.append(_Output(key, datatype, array.shape, {"binary_data_size": len(block)}))
+            blocks.append(block := tensors.to_binary(array, claim))
+            text.extend(b'"parameters":{"binary_data_size":%d}' % len(block))
         else:
-            described.append(
-                _Output(key, datatype, array.shape, None, await tensors.to_json(array))
-            )
-    return [_encode(_Response(name, str(outputs.version), described, request.id)), *blocks]
+            text.extend(b'"data":')
+            tensors.write(array, text)
+        before = b"},"
+    text.extend(b"}]" if outputs else before + b"]")
+    text.extend(b"}" if request.id is None else b',"id":%b}' % _encode(request.id))
+    body = text.view() if isinstance(text, Buffer) else text
+    if not blocks:
+        return Answer(200, body)
+    return Answer(200, body, (_BINARY, (JSON_SIZE, b"%d" % len(body))), blocks)
 
 
 def describe(info: ValueInfo) -> dict[str, Any]:
@@ -189,13 +214,20 @@ def describe(info: ValueInfo) -> dict[str, Any]:
     }
 
 
-async def _parse_request(text: bytes) -> Request:
-    try:
-        return parse(text, _REQUEST)
-    except InvalidInputError:
-        if b"NaN" not in text and b"Infinity" not in text:
-            raise
-    return parse(await quote_non_finite(text), _REQUEST)
+@lru_cache(1024)
+def _opening(name: str, version: int) -> bytes:
+    return b'{"model_name":%b,"model_version":"%d","outputs":[' % (_encode(name), version)
+
+
+@lru_cache(1024)
+def _described(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """An output's JSON, up to its data."""
+    if (datatype := tensors.DATATYPE_OF.get(dtype)) is None:
+        raise InvalidInputError(
+            f"output {name!r} is {dtype}, which the protocol cannot carry; ask for the other "
+            "outputs by name"
+        )
+    return _encode({"name": name, "datatype": datatype, "shape": shape})[:-1] + b","
 
 
 def _fault(tensor: _Input) -> str:
@@ -204,6 +236,6 @@ def _fault(tensor: _Input) -> str:
         return f"has datatype {tensor.datatype!r:.50}; use one of {', '.join(tensors.DATATYPES)}"
     if given.shared_memory_region:
         return "is in shared memory, which this server does not offer; send its data"
-    if bool(tensor.data) != (given.binary_data_size is None):
+    if (tensor.data is None) == (given.binary_data_size is None):
         return "must have either data or a binary_data_size parameter, and not both"
     return "is given twice"

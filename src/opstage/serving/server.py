@@ -1,120 +1,164 @@
-"""Serve a folder until a signal comes, then drain."""
+"""Serve a folder in this process until a signal comes, then drain."""
 
 import asyncio
 import gc
+import resource
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import anyio
+import msgspec
 
 from opstage.errors import LoadError, OpstageError
 from opstage.runtime import open_runtime
-from opstage.serving.app import App, asgi_app, log
+from opstage.serving.app import App, asgi_app
 from opstage.serving.connection import Connection
 from opstage.serving.folder import Folder
+from opstage.serving.refusals import log
 
-_BACKLOG = 2048
+BACKLOG = 2048
 _LAST_CALL = 0.1
 """Seconds for connections that were just accepted to send their request, once the port closes."""
 
+Announce = Callable[[str, int], None]
+"""Takes the address and the number of models, once they are loaded."""
+Adopt = Callable[[socket.socket], Awaitable[object]]
+"""Serves a connection that another process has accepted."""
 
-@dataclass(frozen=True)
-class Settings:
-    folder: Path
+
+class Settings(msgspec.Struct, frozen=True):
+    folder: str
     host: str
     port: int
     reuse_port: bool
-    trust: bool | Collection[str]
+    workers: int
+    trust: bool | list[str]
     allow_load: bool
     watch: bool
     strict: bool
     threads: int | None
     device: str
     max_body_size: int
+    max_body_memory: int
     drain_timeout: int
 
 
-def serve(settings: Settings, announce: Callable[[str, list[str]], None]) -> None:
-    """`announce` gets the address and the models, once they are loaded."""
-    app = asgi_app(max_body_size=settings.max_body_size, allow_load=settings.allow_load)
+def serve(settings: Settings, announce: Announce) -> None:
+    async def main() -> None:
+        async def stop_on(signals: AsyncIterator[signal.Signals]) -> None:
+            async for _ in signals:
+                server.stop(at_once=server.stopping)
+
+        async def loaded(count: int) -> None:
+            announce(url_of(listener), count)
+
+        server = Server(settings)
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            await server.run(listener, lambda _: stop_on(signals), loaded)
+
+    with listen(settings) as listener:
+        run_loop(main)
+
+
+def run_loop(main: Callable[[], Awaitable[None]]) -> None:
+    """Run the process's one event loop. What the user can mend is raised as a plain error."""
     # Requests in flight would set off collections, and each full one would walk all the modules.
     gc.freeze()
     gc.set_threshold(20_000)
-    with _listen(settings.host, settings.port, settings.reuse_port) as listener:
-        host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        try:
-            anyio.run(
-                _serve,
-                settings,
-                app,
-                listener,
-                lambda names: announce(url, names),
-                backend_options={"use_uvloop": True},
-            )
-        except* (OpstageError, ValueError) as errors:
-            failure = errors.exceptions[0]
-        else:
-            return
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # The usual 1,024 is few clients.
+    try:
+        anyio.run(main, backend_options={"use_uvloop": True})
+    except* (OpstageError, ValueError) as errors:
+        failure: BaseException = errors
+    else:
+        return
+    while isinstance(failure, BaseExceptionGroup):
+        failure = failure.exceptions[0]
     raise failure
 
 
-async def _serve(
-    settings: Settings, app: App, listener: socket.socket, announce: Callable[[list[str]], None]
-) -> None:
-    """The first signal drains. A second, or one that comes during the loading, stops at once."""
+class Server:
+    """A runtime, its folder and its connections."""
 
-    async def stop_on(signals: AsyncIterator[signal.Signals]) -> None:
-        await anext(signals)
-        if loaded:
-            draining.set()
-            await anext(signals)
-        group.cancel_scope.cancel()
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._draining, self._scope = settings, anyio.Event(), anyio.CancelScope()
+        self.app = asgi_app(
+            max_body_size=settings.max_body_size,
+            max_body_memory=settings.max_body_memory,
+            allow_load=settings.allow_load,
+        )
 
-    loaded, draining = False, anyio.Event()
-    async with open_runtime(threads=settings.threads, device=settings.device) as runtime:
-        app.runtime = runtime
-        app.folder = folder = Folder(runtime, settings.folder, trust=settings.trust)
-        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    @property
+    def stopping(self) -> bool:
+        return self._draining.is_set()
+
+    def stop(self, *, at_once: bool = False) -> None:
+        """Drain. While the models are still loading there is nothing to wait for."""
+        self._draining.set()
+        if at_once or self.app.loading:
+            self._scope.cancel()
+
+    async def run(
+        self,
+        listener: socket.socket,
+        control: Callable[[Adopt], Coroutine[Any, Any, None]],
+        loaded: Callable[[int], Awaitable[None]],
+    ) -> None:
+        """`control` runs alongside, to call `stop`. The server is ready once `loaded` returns."""
+        settings, app = self._settings, self.app
+        app.loading = loading = anyio.Event()
+        async with open_runtime(threads=settings.threads, device=settings.device) as runtime:
+            app.runtime = runtime
+            app.folder = folder = Folder(runtime, settings.folder, trust=settings.trust)
             async with anyio.create_task_group() as group:
-                group.start_soon(stop_on, signals)
-                await folder.load_all()
-                _check_start(settings, folder, list(runtime))
-                loaded = True
-                if settings.watch:
-                    group.start_soon(folder.watch)
-                async with http_server(app, listener, settings.drain_timeout):
-                    announce(sorted(runtime))
-                    await draining.wait()
+                with self._scope:
+                    async with http_server(app, listener, settings.drain_timeout) as adopt:
+                        group.start_soon(control, adopt)
+                        await folder.load_all()
+                        _check_start(settings, folder, list(runtime))
+                        await loaded(len(list(runtime)))
+                        app.loading = None
+                        loading.set()
+                        if settings.watch:
+                            group.start_soon(folder.watch)
+                        await self._draining.wait()
                 group.cancel_scope.cancel()
 
 
 @asynccontextmanager
-async def http_server(app: App, listener: socket.socket, drain: float) -> AsyncIterator[None]:
-    """Leaving the block closes the port, and gives requests in progress `drain` seconds."""
+async def http_server(app: App, listener: socket.socket, drain: float) -> AsyncIterator[Adopt]:
+    """Leaving the block closes the port. Requests get `drain` seconds, unless an error left it."""
+
+    def connection() -> Connection:
+        return Connection(app, alive)
+
     alive: set[Connection] = set()
-    server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(app, alive), sock=listener, backlog=_BACKLOG
-    )
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(connection, sock=listener, backlog=BACKLOG)
     try:
-        yield
-    finally:
-        server.close()
         try:
-            await anyio.sleep(_LAST_CALL)
-            for connection in alive:
-                connection.end()
-            if alive:
-                await asyncio.wait([connection.task for connection in alive], timeout=drain)
+            yield lambda accepted: loop.connect_accepted_socket(connection, accepted)
         finally:
-            if tasks := [connection.task for connection in alive if connection.task.cancel()]:
-                log.warning("the server stopped with %d connections still busy", len(tasks))
-                with anyio.CancelScope(shield=True):
-                    await asyncio.wait(tasks)
+            server.close()
+        await anyio.sleep(_LAST_CALL)
+        for each in alive:
+            each.end()
+        if alive:
+            await asyncio.wait([each.task for each in alive], timeout=drain)
+    finally:
+        if tasks := [each.task for each in alive if each.task.cancel()]:
+            log.warning("the server stopped with %d connections still busy", len(tasks))
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait(tasks)
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _check_start(settings: Settings, folder: Folder, loaded: list[str]) -> None:
@@ -123,16 +167,17 @@ def _check_start(settings: Settings, folder: Folder, loaded: list[str]) -> None:
         raise LoadError(f"could not load {', '.join(map(repr, sorted(folder.problems)))}")
     if not (loaded or may_come):
         raise LoadError(
-            f"folder {str(settings.folder)!r} has no NAME.onnx or NAME.opstage; add one, or wait "
+            f"folder {settings.folder!r} has no NAME.onnx or NAME.opstage; add one, or wait "
             "for one with --watch"
         )
 
 
-def _listen(host: str, port: int, reuse_port: bool) -> socket.socket:
+def listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, reuse_port=reuse_port
+            (host, port), family=family, backlog=BACKLOG, reuse_port=settings.reuse_port
         )
     except OSError as error:
         raise OpstageError(

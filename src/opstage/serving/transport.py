@@ -1,39 +1,78 @@
-"""One HTTP exchange over ASGI: a bounded body in, and an answer out."""
+"""One HTTP exchange: a bounded body in, and an answer out."""
 
 import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import anyio
+import anyio.lowlevel
 import anyio.to_thread
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
+from opstage.serving.budget import SMALL, Buffer, Bytes, Claim
+
 Headers = dict[bytes, bytes]
 
 JSON = (b"content-type", b"application/json")
+JSON_SIZE = b"inference-header-content-length"
+SEND_TIMEOUT = 30.0
+"""A client has this long for each `SMALL` bytes of its request."""
+
 _WINDOWS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
-_CHUNK = 1 << 20
+_PIECE = 256 << 10
+"""What is sent or inflated at a stretch."""
+
+
+class Exchange(msgspec.Struct):
+    """A request as the app sees it. Whoever sends the answer then closes the claim."""
+
+    method: str
+    path: str
+    headers: Headers
+    receive: Receive
+    claim: Claim
+    body: Bytes | None = None
+    """All of it, if it is small, plain and here already. `receive` gives it too."""
+    watched: bool = False
+    """Whether the server cancels an inference as soon as its client leaves."""
+    from_peer: bool = False
+    """Whether another worker of this server asks."""
 
 
 class Answer(msgspec.Struct, gc=False):
     status: int
-    body: bytes
-    headers: list[tuple[bytes, bytes]]
+    body: Bytes
+    headers: tuple[tuple[bytes, bytes], ...] = (JSON,)
+    more: Sequence[Bytes] = ()
+    """What follows `body`."""
+
+    def size(self) -> int:
+        return len(self.body) + sum(map(len, self.more))
+
+    def pieces(self) -> Iterator[memoryview]:
+        for part in self.body, *self.more:
+            for at in range(0, len(part), _PIECE):
+                yield memoryview(part)[at : at + _PIECE]
 
 
 def json_answer(value: Any, status: int = 200) -> Answer:
-    return Answer(status, msgspec.json.encode(value), [JSON])
+    return Answer(status, msgspec.json.encode(value))
 
 
 async def send_answer(send: Send, answer: Answer) -> None:
-    body, headers, at = answer.body, answer.headers, 0
-    headers.append((b"content-length", b"%d" % len(body)))
+    size = answer.size()
+    headers = [*answer.headers, (b"content-length", b"%d" % size)]
     await send({"type": "http.response.start", "status": answer.status, "headers": headers})
-    while (end := at + _CHUNK) < len(body):
-        await send({"type": "http.response.body", "body": body[at:end], "more_body": True})
-        at = end
-    await send({"type": "http.response.body", "body": body[at:]})
+    if size <= SMALL:
+        body = b"".join((answer.body, *answer.more))
+        return await send({"type": "http.response.body", "body": body})
+    for piece in answer.pieces():
+        await send({"type": "http.response.body", "body": bytes(piece), "more_body": True})
+        await anyio.lowlevel.checkpoint()
+    await send({"type": "http.response.body", "body": b""})
 
 
 def size_header(headers: Headers, name: bytes) -> int | None:
@@ -46,39 +85,74 @@ def size_header(headers: Headers, name: bytes) -> int | None:
     return int(value)
 
 
-async def read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
+def too_slow() -> HTTPException:
+    return HTTPException(
+        408, f"the request came too slowly; send at least {SMALL} bytes in {SEND_TIMEOUT:g} s"
+    )
+
+
+async def read_body(exchange: Exchange, limit: int) -> Bytes:
     """The whole body, inflated. It is refused as soon as it is known to pass `limit`."""
-    if (size_header(headers, b"content-length") or 0) > limit:
+    if (size_header(exchange.headers, b"content-length") or 0) > limit:
         raise _too_large(limit)
-    chunks, size, more = [], 0, True
-    while more:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        chunks.append(message.get("body", b""))
-        size, more = size + len(chunks[-1]), message.get("more_body", False)
-        if size > limit:
-            raise _too_large(limit)
-    body, encoding = b"".join(chunks), headers.get(b"content-encoding", b"identity").lower()
+    body: Bytes = (start := bytearray())
+    more = True
+    while more and len(start) <= SMALL:
+        more = await _read_into(start, exchange.receive, limit)
+    if len(start) > SMALL:
+        (buffer := Buffer(exchange.claim)).extend(start)
+        start.clear()
+        with anyio.move_on_after(SEND_TIMEOUT) as patience:
+            due = len(buffer) + SMALL
+            while more:
+                more = await _read_into(buffer, exchange.receive, limit)
+                if len(buffer) >= due:
+                    due, patience.deadline = (
+                        len(buffer) + SMALL,
+                        anyio.current_time() + SEND_TIMEOUT,
+                    )
+        if more:
+            raise too_slow()
+        body = buffer.view()
+    encoding = exchange.headers.get(b"content-encoding", b"identity").lower()
     if encoding == b"identity":
         return body
-    return await anyio.to_thread.run_sync(_inflate, body, encoding, limit)
+    inflated = await anyio.to_thread.run_sync(_inflate, body, encoding, limit, exchange.claim)
+    exchange.claim.give(len(body) if len(body) > SMALL else 0)
+    return inflated
 
 
-def _inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
+async def _read_into(body: bytearray | Buffer, receive: Receive, limit: int) -> bool:
+    """True if there is more."""
+    message = await receive()
+    if message["type"] == "http.disconnect":
+        raise ClientDisconnect
+    if len(body) + len(chunk := message.get("body", b"")) > limit:
+        raise _too_large(limit)
+    body.extend(chunk)
+    return bool(message.get("more_body"))
+
+
+def _inflate(body: Bytes, encoding: bytes, limit: int, claim: Claim) -> Bytes:
     name = encoding[:40].decode("latin-1")
     if encoding not in _WINDOWS:
         raise HTTPException(415, f"Content-Encoding {name!r} is not supported; use gzip or deflate")
-    stream = zlib.decompressobj(_WINDOWS[encoding])
+    stream, inflated = zlib.decompressobj(_WINDOWS[encoding]), Buffer(claim)
     try:
-        inflated = stream.decompress(body, limit + 1)
+        for at in range(0, len(body), SMALL):
+            piece = stream.decompress(body[at : at + SMALL], _PIECE)
+            while piece:
+                if len(inflated) + len(piece) > limit:
+                    raise _too_large(limit, " once inflated")
+                inflated.extend(piece)
+                piece = b"" if stream.eof else stream.decompress(stream.unconsumed_tail, _PIECE)
+            if stream.unused_data:
+                break
     except zlib.error as error:
         raise HTTPException(400, f"the body is not valid {name}: {error}") from None
-    if len(inflated) > limit:
-        raise _too_large(limit, " once inflated")
     if not stream.eof or stream.unused_data:
         raise HTTPException(400, f"the body is not exactly one whole {name} stream")
-    return inflated
+    return inflated.view()
 
 
 def _too_large(limit: int, when: str = "") -> HTTPException:
