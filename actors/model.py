@@ -142,7 +142,7 @@ class ModelActor(Actor):
             with anyio.CancelScope(deadline=self.supervisor.deadline()):
                 await executor.ask(Drain())
             stats = await executor.ask(GetStats())
-            version.final = msgspec.structs.replace(stats, queue_depth=0, running=0)
+            version.final = msgspec.structs.replace(stats, queue_depth=0, running=0, sequences=0)
         gone = f"version {executor.spec.version} of {self.label} has gone"
         await self.supervisor.stop(executor, gone)
         self._past += version.final or ModelStats()

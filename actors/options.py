@@ -9,7 +9,16 @@ from msgspec.structs import asdict, force_setattr
 
 from opstage.loader.libraries.bundle import Library
 from opstage.loader.ops.python_ops import declaration_of
-from opstage.options import Batching, Priority, SessionOptions, as_list, rank, seconds, whole_number
+from opstage.options import (
+    Batching,
+    Priority,
+    SessionOptions,
+    State,
+    as_list,
+    rank,
+    seconds,
+    whole_number,
+)
 
 OpSource = str | os.PathLike[str] | bytes | Library | type
 Inputs = Mapping[str, Any]
@@ -20,6 +29,7 @@ class LoadOptions(msgspec.Struct, frozen=True):
 
     ops: Sequence[OpSource] = ()
     batching: Batching | None = None
+    state: State | None = None
     session: SessionOptions = SessionOptions()
     warmup: Sequence[Inputs] = ()
     priority: Priority = "normal"
@@ -33,9 +43,14 @@ class LoadOptions(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         given: dict[str, Any] = asdict(self)
-        for name, kind in ("batching", Batching), ("session", SessionOptions):
+        for name, kind in ("batching", Batching), ("state", State), ("session", SessionOptions):
             if not isinstance(given[name], kind | None):
                 raise TypeError(f"{name} must be an opstage.{kind.__name__}, got {given[name]!r}")
+        if self.state and self.batching and self.batching.pad:
+            raise ValueError(
+                "pad cannot go with state, which would carry the padding on; to join sequences at "
+                "different positions, give State a mask"
+            )
         warmup = given["warmup"]
         given["warmup"] = as_list("warmup", [warmup] if isinstance(warmup, Mapping) else warmup)
         if not all(isinstance(inputs, Mapping) for inputs in given["warmup"]):

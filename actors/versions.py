@@ -9,7 +9,13 @@ import anyio
 from opstage.actors.device import Services
 from opstage.actors.executor.executor import Executor
 from opstage.actors.executor.local import LocalExecutor
-from opstage.actors.executor.messages import Drain, Run
+from opstage.actors.executor.messages import (
+    CloseSequence,
+    Drain,
+    OpenSequence,
+    Run,
+    sequence_numbers,
+)
 from opstage.actors.isolation.host.remote import RemoteExecutor
 from opstage.actors.options import LoadOptions
 from opstage.actors.spec import read_spec
@@ -94,9 +100,15 @@ def _version(executor: Executor, options: LoadOptions, keys: Mapping[Library, Ke
 
 
 async def _warm_up(executor: Executor, options: LoadOptions) -> None:
+    """With state, each is run as the first step of a sequence."""
     for index, inputs in enumerate(options.warmup):
         try:
-            await executor.ask(Run(inputs))
+            if options.state:
+                await executor.ask(OpenSequence(number := next(sequence_numbers), {}))
+                await executor.ask(Run(inputs, step=(number, 0)))
+                executor.tell(CloseSequence(number))
+            else:
+                await executor.ask(Run(inputs))
         except (InvalidInputError, RunError) as error:
             raise LoadError(f"warm-up {index} of {executor.label} failed: {error}") from error
     if options.warmup and options.batching:

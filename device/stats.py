@@ -113,6 +113,8 @@ class ModelStats(msgspec.Struct, frozen=True):
     queue_latency_by_priority: dict[str, Latency] = msgspec.field(
         default_factory=lambda: {priority: Latency() for priority in PRIORITIES}
     )
+    sequences: int = 0
+    """How many are open."""
 
     def __add__(self, other: Self) -> Self:
         ours, theirs = map(msgspec.structs.asdict, (self, other))

@@ -19,7 +19,10 @@ from opstage.actors.spec import ModelSpec
 from opstage.device.ort.session_types import session_signature
 from opstage.device.ort.sessions import Optimised, SessionMaker, can_share_packs
 from opstage.device.resources import Resources, free
+from opstage.device.sequences.carrying import plan_carrying
+from opstage.device.sequences.names import step_batching
 from opstage.errors import LoadError
+from opstage.loader.graph.caches import find_caches
 from opstage.loader.graph.copy import Graph, open_graph, writing
 from opstage.loader.graph.digests import Sighting
 from opstage.loader.graph.nodes import in_place_pairs
@@ -29,7 +32,7 @@ from opstage.loader.ops.registry import DOMAIN, BoundNode, Registry
 from opstage.loader.proof.verdict import CustomOp, Verdict, check_batchable
 from opstage.loader.store.store import MissingBlobError, WeightLease
 from opstage.options import Batching
-from opstage.values import Signature
+from opstage.values import Caches, Signature
 
 OPTIMISE_FROM = 1 << 20
 """Below this many bytes of weights, each session optimises the graph and has a copy of them."""
@@ -173,7 +176,12 @@ class Assembler:
             return None
         session = resources.sessions[0]
         signature = session_signature(session, read_signature(proto) if proto else None)
-        batching = spec.options.batching
+        batching, carrying = spec.options.batching, None
+        if state := spec.options.state:
+            batching = batching and step_batching(state, batching, signature)
+            caches = find_caches(proto) if proto else Caches()
+            on_host = not (resources.gpu or spec.options.session.providers)
+            carrying = plan_carrying(state, batching, signature, caches, on_host)
         verdict = _verdict(proto, signature, batching, registry) if batching else None
         in_place = in_place_pairs(proto) if proto else set()
         return Plan(
@@ -185,6 +193,7 @@ class Assembler:
             verdict,
             session.inferred(),
             key,
+            carrying,
         )
 
     def _fetch(self, program: Program, checked: bool = False) -> None:

@@ -1,5 +1,7 @@
 """The executor: one version of one model. Its subclasses run requests, here or in a worker."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, cast
 
 import anyio
@@ -9,6 +11,9 @@ from opstage.actors.device import Services
 from opstage.actors.executor.admission import Admission, Runner
 from opstage.actors.executor.messages import Drain, Run
 from opstage.actors.spec import ModelSpec
+from opstage.device.sequences.names import step_signature
+from opstage.device.values.requests import Checked, check_request
+from opstage.errors import InvalidInputError
 from opstage.values import Outputs, Signature
 
 
@@ -37,6 +42,24 @@ class Executor(Actor):
         """A short cut past admission, when nothing needs converting and nobody waits for room."""
         return False
 
+    def try_step(self, run: Run, reply: Reply[Outputs]) -> bool:
+        return False
+
+    @cached_property
+    def step_signature(self) -> Signature:
+        assert self.spec.options.state
+        return step_signature(self.spec.options.state, self.signature)
+
+    def check_step(self, run: Run) -> Checked:
+        signature, strict = self.step_signature, self.spec.options.batching is not None
+        taken = {info.name for info in signature.inputs}
+        for info in self.signature.inputs if isinstance(run.inputs, Mapping) else ():
+            if info.name in run.inputs and info.name not in taken:
+                raise InvalidInputError(
+                    f"input {info.name!r} is supplied by the sequence; leave it out of the step"
+                )
+        return check_request(signature, run.inputs, run.outputs, None, strict_dimensions=strict)
+
     async def _finish_admitted(self, deadline: float) -> bool:
         """Refuse those that wait for room, and at the deadline the rest. True if none was left."""
         self._admission.refuse_waiting(self.refusal)
@@ -50,8 +73,13 @@ class Executor(Actor):
     @handles(Run)
     def _run(self, message: Run, reply: Reply[Outputs]) -> None:
         plain = message.outputs is None and message.into is None
-        if not (plain and self.try_start(message.inputs, reply, message.priority)):
-            self._admission.admit(message, reply)
+        if plain and (
+            self.try_start(message.inputs, reply, message.priority)
+            if message.step is None
+            else self.try_step(message, reply)
+        ):
+            return
+        self._admission.admit(message, reply)
 
     @handles(Drain)
     def _drain(self, _: Drain, reply: Reply[None]) -> None:

@@ -15,8 +15,18 @@ from opstage.actors.device import GetMemoryStats, OpenResources, Services, ShutD
 from opstage.actors.events import ModelQuarantined, ModelUnloaded
 from opstage.actors.executor.assembly import Assembler, Assembly
 from opstage.actors.executor.executor import Executor, Progress
-from opstage.actors.executor.messages import Distrust, GetOverdue, GetStats, Run
+from opstage.actors.executor.messages import (
+    CloseSequence,
+    Distrust,
+    GetOverdue,
+    GetStats,
+    KeepStep,
+    OpenSequence,
+    Run,
+)
 from opstage.actors.executor.plan import note_evidence
+from opstage.actors.executor.sequences import Sequences, Step
+from opstage.actors.executor.step_trial import StepTrial
 from opstage.actors.executor.trial import Trial
 from opstage.actors.loader import (
     AcquireLibrary,
@@ -54,6 +64,7 @@ class LocalExecutor(Executor):
         self._weights: WeightLease | None = None
         self._kernels = KernelSet(services, self)
         self._trial: Trial | None = None
+        self._sequences: Sequences | None = None
         self._checked: Counter[str] = Counter()
         """The requests whose answers the trial checks, as fields of `ModelStats`."""
         self._watch: Reply[None] | None = None
@@ -78,9 +89,13 @@ class LocalExecutor(Executor):
         bundles = tuple(lease.bundle for lease in leases)
         self.spec = msgspec.structs.replace(self.spec.without_graph(), bundles=bundles)
         self._kernels.serve(self._assembly.nodes, bundles)
-        if verdict := plan.verdict:
-            if resources.gpu:  # Its kernels change with the batch's size, and may round to TF32.
-                verdict = msgspec.structs.replace(verdict, coarse=True)
+        if (verdict := plan.verdict) and resources.gpu:
+            # Its kernels change with the batch's size, and may round to TF32.
+            verdict = msgspec.structs.replace(verdict, coarse=True)
+        if plan.carrying:
+            self._sequences = Sequences(self, self._core, plan, verdict)
+            self.try_step = self._sequences.try_step  # type: ignore[method-assign]
+        elif verdict:
             self._trial = Trial(self, self._core, verdict)
             self._core.on_doubt = self._doubt
             known = self._assembly.evidence
@@ -92,6 +107,8 @@ class LocalExecutor(Executor):
     async def tear_down(self) -> None:
         if self._resources is None:
             return
+        if self._sequences:
+            self._sequences.refuse_waiting(self.refusal)
         await self._finish_admitted(deadline := self.supervisor.deadline())
         released = anyio.Event()
         self.supervisor.spawn(self._release, self._resources, released)
@@ -104,6 +121,8 @@ class LocalExecutor(Executor):
         """Streams, then sessions, ops and memory, and only then the leases. Has no deadline."""
         name, version = self.spec.name, self.spec.version
         self._core.on_doubt = self._core.find_deadline = None
+        if self._sequences:
+            self._sequences.close_all()
         with suppress(ClosedError):  # The runtime has closed around quarantined work.
             await self._services.device.ask(ShutDown(resources, name, version))
             self._pending.clear()
@@ -142,7 +161,9 @@ class LocalExecutor(Executor):
     def why_not_ready(self) -> str | None:
         return self.refusal or (self._resources.why_lost() if self._resources else None)
 
-    def check(self, run: Run) -> Request:
+    def check(self, run: Run) -> Request | Step:
+        if self._sequences and run.step:
+            return self._sequences.check(run)
         request = check_request(
             self.signature,
             run.inputs,
@@ -154,7 +175,10 @@ class LocalExecutor(Executor):
         )
         return self._core.prepare(*request)
 
-    def start(self, request: Request, reply: Reply[Outputs], priority: int) -> None:
+    def start(self, request: Request | Step, reply: Reply[Outputs], priority: int) -> None:
+        if isinstance(request, Step):
+            assert self._sequences
+            return self._sequences.start(request, reply, priority)
         if self._trial:
             self._trial.offer(request.source[0])
         self._core.submit(request, reply, priority)
@@ -163,7 +187,7 @@ class LocalExecutor(Executor):
         return self._core.waiting(priority)
 
     def is_idle(self) -> bool:
-        checking = self._checked["running"] or (self._trial and self._trial.busy)
+        checking = self._checked["running"] or ((trial := self._any_trial) and trial.busy)
         return not (self._core.outstanding or checking)
 
     def watch(self) -> None:
@@ -171,6 +195,10 @@ class LocalExecutor(Executor):
             self._watch = Reply()
             self._watch.wake = partial(self.tell, Progress())
             self._core.watch(self._watch)
+
+    @property
+    def _any_trial(self) -> Trial | StepTrial | None:
+        return self._sequences.trial if self._sequences else self._trial
 
     def _doubt(self, reply: Reply[Outputs], source: Any, *findings: Any) -> None:
         """The core has an answer from a batch, which the caller must not see unchecked."""
@@ -196,7 +224,26 @@ class LocalExecutor(Executor):
     def _stats(self, _: GetStats, reply: Reply[ModelStats]) -> None:
         checked = msgspec.convert({**self._checked}, ModelStats)
         total = core_stats(self._core) + checked + self._admission.stats()
-        reply.resolve(msgspec.structs.replace(total, batching=self._trial and self._trial.status))
+        total += self._sequences.stats() if self._sequences else ModelStats()
+        trial = self._any_trial
+        reply.resolve(msgspec.structs.replace(total, batching=trial and trial.status))
+
+    @handles(OpenSequence)
+    def _open_sequence(self, message: OpenSequence, reply: Reply[None]) -> None:
+        assert self._sequences
+        self._sequences.open(message, reply)
+
+    @handles(KeepStep)
+    def _keep_step(self, message: KeepStep, reply: Reply[None]) -> None:
+        if self._sequences:
+            self._sequences.keep(message.number, message.answered)
+        reply.resolve(None)
+
+    @handles(CloseSequence)
+    def _close_sequence(self, message: CloseSequence, reply: Reply[None]) -> None:
+        if self._sequences:
+            self._sequences.close(message.number)
+        reply.resolve(None)
 
     @handles(GetMemoryStats)
     def _memory_stats(self, _: GetMemoryStats, reply: Reply[MemoryStats]) -> None:
@@ -209,8 +256,8 @@ class LocalExecutor(Executor):
 
     @handles(Distrust)
     def _distrust(self, message: Distrust, reply: Reply[None]) -> None:
-        if self._trial:
-            self._trial.adopt(message.finding)
+        if trial := self._any_trial:
+            trial.adopt(message.finding)
         reply.resolve(None)
 
     @handles(GetProfile)

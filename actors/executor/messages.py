@@ -1,5 +1,6 @@
 """What an executor can be asked, in this process or in a worker."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,32 @@ class Run(Message[Outputs], frozen=True, gc=False):
     wait: bool = True
     priority: int | None = None
     """Its place in `PRIORITIES`, or None for the model's own."""
+    step: tuple[int, int] | None = None
+    """For a step: its sequence, and how many answers the caller has had. The state moves on only
+    once that rises, so a step whose answer never arrived has changed nothing."""
+
+
+sequence_numbers = itertools.count(1)
+
+
+class OpenSequence(Message[None], frozen=True):
+    """Whatever its answer, a `CloseSequence` must follow."""
+
+    number: int
+    initial: dict[str, tuple[str, tuple[int, ...], bytes]]
+    """The element type, shape and bytes of each first value."""
+    wait: bool = True
+
+
+class KeepStep(Message[None], frozen=True):
+    """Lets go of the state before the last step, without waiting for the next."""
+
+    number: int
+    answered: int
+
+
+class CloseSequence(Message[None], frozen=True):
+    number: int
 
 
 class Drain(Message[None], frozen=True):
@@ -38,5 +65,15 @@ class Distrust(Message[None], frozen=True):
     finding: BatchingStopped
 
 
-ExecutorMessage = Drain | GetStats | GetMemoryStats | GetOverdue | Distrust | KernelMessage
+ExecutorMessage = (
+    Drain
+    | GetStats
+    | GetMemoryStats
+    | GetOverdue
+    | Distrust
+    | KernelMessage
+    | OpenSequence
+    | KeepStep
+    | CloseSequence
+)
 """Those that cross to a worker as they are."""

@@ -8,6 +8,7 @@ import msgspec
 from opstage.actors.device import DeviceContext
 from opstage.actors.spec import ModelSpec
 from opstage.device.ort.sessions import engine_library
+from opstage.device.sequences.carrying import Carrying
 from opstage.loader.graph.program import Program
 from opstage.loader.ops.registry import Registry, SavedNode
 from opstage.loader.packages.package import NodeState
@@ -42,6 +43,8 @@ class Plan(msgspec.Struct, frozen=True):
     """What its ops said of their shapes. The optimiser relied on it, so it must hold."""
     key: str = ""
     """Empty if it is not worth caching."""
+    carrying: Carrying | None = None
+    """For its state, if it has any."""
 
     @property
     def blobs(self) -> set[str]:

@@ -264,7 +264,7 @@ class Trial:
     async def _check(self, case: _Case, joined: Mapping[str, Any], length: int) -> None:
         if case.rows > self._options.max_size:  # It was split, since it is too large for one run.
             case = case._replace(inputs=self._layout.row(case.inputs, 0))
-            joined = {name: array[:1] for name, array in joined.items()}
+            joined = {name: self._layout.cut(name, array, 0) for name, array in joined.items()}
         try:
             alone = await self._alone(case)
         except OutOfMemoryError:

@@ -51,6 +51,7 @@ def examples(
 
 
 def _shape(info: ValueInfo, layout: Layout, size: int) -> tuple[int, ...]:
-    declared = (None, None) if info.shape is None else info.shape
+    declared = (None,) * (layout.axis(info.name) + 2) if info.shape is None else info.shape
     shape = [dim if isinstance(dim, int) else size for dim in declared]
-    return tuple(shape) if info.name in layout.shared else (1, *shape[1:])
+    rows = None if info.name in layout.shared else layout.axis(info.name)
+    return tuple(1 if axis == rows else size for axis, size in enumerate(shape))

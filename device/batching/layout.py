@@ -17,6 +17,7 @@ class Layout:
     def __init__(self, signature: Signature, options: Batching) -> None:
         self._signature, self._options = signature, options
         self.shared = frozenset(options.shared)
+        self.axis = options.axis
         self.fillers = self._check_fillers(options.pad_values or {})
         self.may_have_mask = len(self.fillers) > 1
         """Whether one padded input may be there to say which places of another are padding."""
@@ -25,12 +26,15 @@ class Layout:
         """Tell the core, which does the joining, padding and cutting."""
         inputs, named = [], defaultdict(list)
         for index, info in enumerate(self._signature.inputs):
-            rows = None if info.name in self.shared else 0
+            rows = None if info.name in self.shared else self._options.axis(info.name)
             inputs.append((rows, self.padded_axes(info), self.fillers.get(info.name)))
             for axis, dim in enumerate(info.shape or () if info.kind == "tensor" else ()):
                 if isinstance(dim, str) and dim != "?":
                     named[dim].append((index, axis))
-        outputs = [(0, self.padded_axes(info), None) for info in self._signature.outputs]
+        outputs = [
+            (self._options.axis(info.name), self.padded_axes(info), None)
+            for info in self._signature.outputs
+        ]
         core.batch(inputs, outputs, [*named.values()], self._options.max_size, proved)
 
     def padded_axes(self, info: ValueInfo) -> tuple[int, ...]:
@@ -38,8 +42,14 @@ class Layout:
         return tuple(axis for axis, dim in enumerate(info.shape or ()) if pad and dim == pad)
 
     def row(self, values: Mapping[str, Any], index: int) -> dict[str, Any]:
-        """Views of one row of a request."""
-        return {k: v if k in self.shared else v[index : index + 1] for k, v in values.items()}
+        """One row of a request."""
+        return {k: v if k in self.shared else self.cut(k, v, index) for k, v in values.items()}
+
+    def cut(self, name: str, array: Array, index: int) -> Array:
+        """One row of an input or output."""
+        return np.ascontiguousarray(
+            array[(slice(None),) * self.axis(name) + (slice(index, index + 1),)]
+        )
 
     def _check_fillers(self, given: Mapping[str, Any]) -> dict[str, Array]:
         padded = {info.name: info for info in self._signature.inputs if self.padded_axes(info)}

@@ -60,8 +60,8 @@ def check_batchable(
     `custom` has opstage's own ops. Any other that the engine lacks is from an op library.
     """
     batched = [info for info in signature.inputs if info.name not in options.shared]
-    check_inputs(signature, batched, options.pad, options.shared)
-    axes = dict.fromkeys((info.name for info in (*batched, *signature.outputs)), 0)
+    check_inputs(signature, batched, options)
+    axes = {info.name: options.axis(info.name) for info in (*batched, *signature.outputs)}
     first = signature.outputs[0].name
     if proto is None:
         cause = "the graph of an .ort model cannot be read"
@@ -69,7 +69,7 @@ def check_batchable(
     else:
         verdict = _prove(_without_functions(proto, custom), axes, options, custom)
     for info in signature.outputs:
-        check_output(info, signature, batched, options.pad)
+        check_output(info, signature, batched, options)
     return verdict
 
 

@@ -27,9 +27,10 @@ from opstage.loader.libraries.bundle import Library
 from opstage.loader.ops.op_model import op_model
 from opstage.loader.ops.python_ops import Context, op
 from opstage.model import Model, PinnedModel
-from opstage.options import Batching, PluggableAllocator, SessionOptions
+from opstage.options import Batching, PluggableAllocator, SessionOptions, State
 from opstage.packing import pack
 from opstage.runtime import Runtime, open_runtime
+from opstage.sequence import Sequence
 from opstage.values import Outputs, Signature, ValueInfo
 
 if typing.TYPE_CHECKING:
@@ -60,8 +61,10 @@ __all__ = [
     "PluggableAllocator",
     "RunError",
     "Runtime",
+    "Sequence",
     "SessionOptions",
     "Signature",
+    "State",
     "UntrustedCodeError",
     "ValueInfo",
     "WorkerDiedError",

@@ -293,6 +293,20 @@ class Request:
     def __call__(self) -> None:
         """Withdraw it, or stop it at the next node. Its receiver still gets a result."""
 
+class Carried:
+    """One sequence's state. All but `busy`, `on_idle` and `close` need it open and idle."""
+
+    on_idle: Callable[[], object] | None
+    """Called once, after its step has been handed back."""
+    @property
+    def busy(self) -> bool: ...
+    @property
+    def company(self) -> tuple[bool, bool]:
+        """Whether a step that is in doubt was padded, and whether it had a mate unlike it."""
+    def keep(self, answered: int) -> None:
+        """The caller has had this many answers. If that is one more, the last step stands."""
+    def close(self) -> None: ...
+
 class Executor:
     """One model version's queue, streams and memory.
 
@@ -351,6 +365,44 @@ class Executor:
     ) -> Request:
         """From converted inputs, on any thread. The flag in `into` lets the graph write there."""
     def submit(self, request: Request, receiver: _Receiver, priority: int) -> None: ...
+    def carry(
+        self,
+        carried: Sequence[tuple[int, int, Sequence[int], int | None, int | None, bool]],
+        mask: int | None,
+        positions: int | None,
+        later: int | None,
+        tokens: Sequence[int],
+        outputs: Sequence[tuple[int | None, bool]],
+        capacity: int,
+        chunks: bool,
+        budget: int | None,
+    ) -> None:
+        """Declare its state, as `StatePlan` has it. After any `batch`, which is then for steps."""
+    def trust_steps(self, joins: bool, pads: bool, joined_checks: int, padded_checks: int) -> None:
+        """Of each kind of answer, none (0), some (1) or all (2) are put in doubt."""
+    def open_sequence(self, initial: list[_Array | None], position: int) -> Carried | None:
+        """None while other sequences leave no room."""
+    def try_step(
+        self,
+        sequence: Carried,
+        answered: int,
+        inputs: object,
+        receiver: _Receiver,
+        priority: int | None,
+    ) -> bool:
+        """As `try_start`, for the outputs that are not carried."""
+    def submit_step(
+        self,
+        request: Request,
+        sequence: Carried,
+        answered: int,
+        receiver: _Receiver,
+        priority: int,
+        alone: bool,
+    ) -> None:
+        """Raises `InvalidInputError` if the step does not fit its sequence."""
+    def written(self, sequence: Carried) -> dict[str, _Array]:
+        """Copies of what its last step wrote to each carried output."""
     def experiment(
         self,
         members: Sequence[Mapping[str, Any]],

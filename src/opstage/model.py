@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import anyio
@@ -17,6 +17,8 @@ from opstage.actors.static.selection import save_profile
 from opstage.blocking import BlockingSession
 from opstage.device.stats import MemoryStats, ModelStats
 from opstage.options import Batching, Priority, rank, seconds
+from opstage.sequence import Sequence as Steps
+from opstage.sequence import open_sequence
 from opstage.values import Outputs, Signature, ValueInfo
 
 
@@ -89,6 +91,16 @@ class PinnedModel:
             return await self._executor.ask(run)
         raise TimeoutError(f"model {self.name!r} gave no answer within its timeout of {limit:g} s")
 
+    def sequence(
+        self, initial: Inputs | None = None, *, wait: bool = True
+    ) -> AbstractAsyncContextManager[Steps]:
+        """Hold one caller's state, which starts from `initial` or from zeros, until the block ends.
+
+        If `memory_limit` has no room for it, this waits, or with `wait=False` raises an
+        `OverloadedError`.
+        """
+        return open_sequence(self._executor, initial, wait)
+
     def as_session(self) -> BlockingSession:
         """A stand-in for `onnxruntime.InferenceSession`, for other threads."""
         return BlockingSession(lambda: self._executor)
@@ -131,6 +143,14 @@ class Model(PinnedModel):
             yield PinnedModel(executor)
         finally:
             self._actor.tell(Unpin(executor))
+
+    @asynccontextmanager
+    async def sequence(
+        self, initial: Inputs | None = None, *, wait: bool = True
+    ) -> AsyncIterator[Steps]:
+        """A sequence on the current version, which it holds whatever is swapped in meanwhile."""
+        async with self.pin() as pinned, pinned.sequence(initial, wait=wait) as sequence:
+            yield sequence
 
     async def unload(self) -> None:
         """Finish the admitted requests, then release everything. Cancelling only ends the wait."""

@@ -69,7 +69,7 @@ class SessionOptions(msgspec.Struct, frozen=True):
 
 
 class Batching(msgspec.Struct, frozen=True):
-    """How requests that queue together may be joined along axis 0."""
+    """How requests that queue together may be joined."""
 
     max_size: int = 32
     """The most rows in one run."""
@@ -83,8 +83,14 @@ class Batching(msgspec.Struct, frozen=True):
     """Accept a graph that rounds with a scale taken from the whole batch."""
     row_wise: Sequence[str] = ()
     """Custom ops, as "domain::Name", whose every output row depends only on its own input row."""
+    axes: Mapping[str, int] | None = None
+    """The batch axis of each input and output whose rows are not on axis 0."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.axes, Mapping | None):
+            raise TypeError(f"axes maps inputs and outputs to their batch axes, not {self.axes!r}")
+        axes = {k: whole_number(f"axes[{k!r}]", v, 0) for k, v in (self.axes or {}).items()}
+        force_setattr(self, "axes", axes)
         force_setattr(self, "max_size", whole_number("max_size", self.max_size))
         force_setattr(self, "shared", tuple(as_list("shared", self.shared)))
         if not all(isinstance(name, str) for name in self.shared):
@@ -101,6 +107,45 @@ class Batching(msgspec.Struct, frozen=True):
         if self.pad_values and self.pad is None:
             raise ValueError("pad_values needs pad, the name of the dimension to pad")
         force_setattr(self, "pad_values", dict(self.pad_values or {}))
+        for name in axes.keys() & set(self.shared):
+            raise ValueError(f"{name!r} is shared, so it has no batch axis; take it out of axes")
+
+    def axis(self, name: str) -> int:
+        """The batch axis of an input or output."""
+        return self.axes.get(name, 0) if self.axes else 0
+
+
+class State(msgspec.Struct, frozen=True):
+    """What a model carries from one step of a sequence to the next."""
+
+    carry: Mapping[str, str]
+    """Each output, and the input that it feeds. A `*` in both stands for the same text."""
+    capacity: int | None = None
+    """The most tokens in one sequence, for state that grows."""
+    mask: str | None = None
+    """The input that marks the tokens so far, which the runtime supplies."""
+    positions: str | None = None
+    """The input that numbers a step's tokens, which the runtime supplies."""
+
+    def __post_init__(self) -> None:
+        pairs = self.carry.items() if isinstance(self.carry, Mapping) else [(None, None)]
+        if not all(isinstance(name, str) for pair in pairs for name in pair):
+            raise TypeError(f"carry maps outputs' names to inputs' names, not {self.carry!r}")
+        if not self.carry:
+            raise ValueError("carry is empty; name an output and the input that it feeds")
+        for output, fed in self.carry.items():
+            if not output.count("*") == fed.count("*") <= 1:
+                raise ValueError(f"{output!r} and {fed!r} must each have one '*', or neither any")
+        force_setattr(self, "carry", dict(self.carry))
+        if self.capacity is not None:
+            force_setattr(self, "capacity", whole_number("capacity", self.capacity))
+        for option, name in ("mask", self.mask), ("positions", self.positions):
+            if not isinstance(name, str | None):
+                raise TypeError(f"{option} is the name of an input, not {name!r}")
+            if name is not None and self.capacity is None:
+                raise ValueError(f"{option} needs capacity, the most tokens in a sequence")
+        if self.mask is not None and self.mask == self.positions:
+            raise ValueError(f"mask and positions are both {self.mask!r}; each needs its own input")
 
 
 class PluggableAllocator(msgspec.Struct, frozen=True):

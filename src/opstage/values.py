@@ -71,6 +71,18 @@ class Signature(msgspec.Struct, frozen=True):
     model_version: int = 0
 
 
+class Caches(msgspec.Struct, frozen=True):
+    """What a graph does with its key-value caches."""
+
+    fused: bool = True
+    """Whether it may use GroupQueryAttention, which takes a cache's padding to come last."""
+    branches: bool = False
+    pairs: dict[str, str] = {}
+    """Each input that such a node can extend in place, with the output that it becomes."""
+    widths: dict[str, int] = {}
+    """The size of a head in each of those nodes' caches, which an export may leave open."""
+
+
 class Outputs(dict[str, Any]):
     """A run's outputs, by name."""
 

@@ -12,7 +12,7 @@ ORDER = {
     "": "_core errors text < values < options < device loader < actors < *",
     "loader": "files together < store < documents build graph < libraries proof < packages"
     " < ops < static",
-    "device": "cpus stats traces values < batching ort < cuda resources < backends",
+    "device": "cpus stats traces values < batching ort sequences < cuda resources < backends",
     "actors": "events options < base spec < loader pause < device < static < executor < isolation"
     " < versions < model",
     "actors/isolation": "wire < host worker",

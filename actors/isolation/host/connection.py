@@ -50,6 +50,7 @@ class Packed(NamedTuple):
     request: Checked
     inputs: dict[str, Value]
     blocks: Blocks
+    step: tuple[int, int] | None
 
 
 @dataclass(eq=False, slots=True)
@@ -138,6 +139,7 @@ class Connection:
                 shapes or None,
                 call.priority,
                 call.reply.deadline or math.inf,
+                message.step,
             )
         else:
             frame, blocks = protocol.Ask(number, message), None

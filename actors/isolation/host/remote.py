@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import anyio
@@ -15,7 +16,7 @@ from opstage.actors.base.tasks import Tasks
 from opstage.actors.device import AskDevice, Enlist, GetMemoryStats, Services
 from opstage.actors.events import ModelUnloaded, WorkerDied, WorkerStarted
 from opstage.actors.executor.executor import Executor, Progress
-from opstage.actors.executor.messages import GetStats, Run
+from opstage.actors.executor.messages import CloseSequence, GetStats, KeepStep, OpenSequence, Run
 from opstage.actors.isolation.host.budget import STEADY_AFTER, Budget
 from opstage.actors.isolation.host.connection import MAX_RERUNS, Call, Connection, Ending, Packed
 from opstage.actors.isolation.host.launch import Launch
@@ -30,6 +31,7 @@ from opstage.device.values.requests import check_request
 from opstage.errors import (
     ClosedError,
     DeviceLostError,
+    InvalidInputError,
     LoadError,
     OpstageError,
     OverloadedError,
@@ -97,10 +99,14 @@ class RemoteExecutor(Executor):
     def check(self, run: Run) -> Packed:
         """Names no GPU, so a tensor that is on one is refused: it cannot cross."""
         strict, blocks = self.spec.options.batching is not None, Blocks()
-        request = check_request(
-            self.signature, run.inputs, run.outputs, run.into, strict_dimensions=strict
-        )
-        return Packed(request, {k: pack(v, blocks) for k, v in request.inputs.items()}, blocks)
+        if run.step:
+            request = self.check_step(run)
+        else:
+            request = check_request(
+                self.signature, run.inputs, run.outputs, run.into, strict_dimensions=strict
+            )
+        inputs = {name: pack(value, blocks) for name, value in request.inputs.items()}
+        return Packed(request, inputs, blocks, run.step)
 
     def start(self, request: Packed, reply: Reply[Outputs], priority: int) -> None:
         self._in_flight[priority] += 1
@@ -115,6 +121,7 @@ class RemoteExecutor(Executor):
     def watch(self) -> None:
         self._watched = True
 
+    @handles(OpenSequence)
     @handles(GetProfile)
     @handles(PrepareKernels)
     @handles(ApplyKernels)
@@ -125,6 +132,13 @@ class RemoteExecutor(Executor):
         self._held[call := Call(message, reply, self._done, priority)] = None
         reply.on_abandon = partial(self._withdraw, call)
         self._advance()
+
+    @handles(KeepStep)
+    @handles(CloseSequence)
+    def _notify(self, message: KeepStep | CloseSequence, reply: Reply[None]) -> None:
+        """The next worker will not know the sequence."""
+        if self._ready:
+            self._ready.send(Call(message, reply, Call.settle))
 
     @handles(GetStats)
     def _stats(self, message: GetStats, reply: Reply[ModelStats]) -> None:
@@ -178,9 +192,12 @@ class RemoteExecutor(Executor):
             self._ready.kill("losing its GPU")
             self._ready = None
         call.settle(value, error)
-        self._count(
-            call, "cancelled" if type(error) is ClosedError else "failed" if error else "completed"
-        )
+        outcomes: dict[type, str] = {ClosedError: "cancelled", NoneType: "completed"}
+        if (
+            type(call.message) is Packed and call.message.step
+        ):  # Only the worker knows its position.
+            outcomes[InvalidInputError] = "rejected"
+        self._count(call, outcomes.get(type(error), "failed"))
 
     def _withdraw(self, call: Call) -> None:
         if call in self._held or (self._connection and self._connection.cancel(call)):
@@ -253,7 +270,7 @@ class RemoteExecutor(Executor):
     def _bury(self, connection: Connection, ending: Ending) -> None:
         """Answer or take back what a dead worker had, and give up on it if it keeps dying."""
         self._ready = self._connection = None
-        self._past += replace(connection.figures, queue_depth=0, running=0)
+        self._past += replace(connection.figures, queue_depth=0, running=0, sequences=0)
         failure, pid = connection.loaded.error, connection.process.pid
         reason = f"could not load it again: {failure}" if failure else ending.reason
         reason = f"the worker of {self.label} {reason}"

@@ -70,6 +70,7 @@ class Infer(Frame, frozen=True):
     priority: int
     deadline: float
     """By `time.monotonic`, which the two processes share."""
+    step: tuple[int, int] | None
 
 
 class Ask(Frame, frozen=True):

@@ -134,7 +134,7 @@ class Worker:
                 into = {info.name: np.empty(shapes[info.name], info.dtype) for info in wanted}
         except (OSError, MemoryError) as error:
             return self._cannot("take its inputs", frame.number, error)
-        run = Run(inputs, frame.outputs, into, True, frame.priority)
+        run = Run(inputs, frame.outputs, into, True, frame.priority, frame.step)
         reply = self._executor.send(
             run, partial(self._inferred, frame.number), True, frame.deadline
         )

@@ -120,6 +120,7 @@ void bind_executors(nb::module_& module) {
       .def("attached_streams", [](Front& f) { return f.executor->attached_streams(); })
       .def("main_streams", [](Front& f) { return f.executor->main_streams(); })
       .def("release_memory", [](Front& f) { without_gil([&] { f.executor->release_memory(); }); });
+  bind_sequences(module, front);
   bind_requests(module, front);
 }
 

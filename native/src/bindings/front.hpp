@@ -17,6 +17,16 @@ struct Front {
   size_t outstanding = 0, watches = 0;  // Those that have not been delivered.
 };
 
+struct SequenceHandle {
+  Sequence& idle() const {
+    return sequence && !busy ? *sequence : throw Error("the sequence is closed, or in a step");
+  }
+  std::shared_ptr<Sequence> sequence;
+  bool busy = false;  // One of its steps has not been delivered.
+  nb::object on_idle = nb::none();
+};
+
+void bind_sequences(nb::module_& module, nb::class_<Front>& front);
 // Adds the methods that make and submit requests.
 void bind_requests(nb::module_& module, nb::class_<Front>& front);
 

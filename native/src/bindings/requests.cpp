@@ -21,10 +21,12 @@ struct PythonRequest : Request {
 
   nb::object self, front, receiver, result;
   nb::object source;  // For a batched model: its inputs, the outputs wanted, and `into`.
+  nb::object handle;  // For a step: that of its sequence.
   std::vector<nb::object> borrowed, targets;
   bool watch = false;
 };
 using FrontHandle = nb::pointer_and_handle<Front>;
+using StepHandle = nb::pointer_and_handle<SequenceHandle>;
 
 nb::object to_exception(const Error& error, const Executor& executor) {
   using Kind = Error::Kind;
@@ -83,7 +85,13 @@ void deliver(PythonRequest& request) {
   // It may have finished before the watch began.
   if (front.watches && !front.outstanding)
     front.executor->scheduler->end_watches(front.executor->client);
-  nb::object result = std::move(request.result);
+  nb::object result = std::move(request.result), on_idle;
+  if (request.sequence) {
+    SequenceHandle& handle = *nb::inst_ptr<SequenceHandle>(request.handle);
+    if (!handle.on_idle.is_none()) on_idle = std::exchange(handle.on_idle, nb::none());
+    handle.busy = false;
+    request.sequence.reset(), request.handle.reset();
+  }
   if (request.cancelled) request.error = cancellation();
   try {
     if (!request.error && !request.misfit && !result) result = to_result(request);
@@ -105,6 +113,7 @@ void deliver(PythonRequest& request) {
                    receiver.ptr(), failed ? names.reject : names.resolve, result.ptr()))) {
       throw nb::python_error();
     }
+    if (on_idle) on_idle();
   } catch (nb::python_error& error) {
     error.discard_as_unraisable(receiver);
   }
@@ -173,31 +182,87 @@ bool enqueue(nb::handle object, nb::handle receiver, size_t priority, size_t max
   return true;
 }
 
-bool try_start(FrontHandle front, nb::handle inputs, nb::handle receiver,
-               std::optional<size_t> priority) {
+// False unless they are the model's inputs, but for those that are supplied, as clean arrays.
+bool borrow_inputs(PythonRequest& request, const Front& front, nb::handle inputs,
+                   const std::vector<bool>* supplied) {
   if (!PyDict_CheckExact(inputs.ptr()) && !Py_IS_TYPE(inputs.ptr(), (PyTypeObject*)outputs_type)) {
     return false;
   }
+  const auto& wanted = front.executor->graph().inputs;
+  request.inputs.reserve(wanted.size());
+  request.borrowed.reserve(wanted.size());
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (supplied && (*supplied)[i]) continue;
+    PyObject* array = PyDict_GetItem(inputs.ptr(), front.input_names[i].ptr());
+    if (!array && wanted[i].optional) continue;
+    Value& value = request.inputs.emplace_back(Input{i}).value;
+    if (!array || !try_borrow(array, wanted[i].type, wanted[i].shape, value)) return false;
+    request.borrowed.push_back(nb::borrow(array));
+  }
+  return std::ssize(request.inputs) == PyDict_GET_SIZE(inputs.ptr());
+}
+
+bool try_start(FrontHandle front, nb::handle inputs, nb::handle receiver,
+               std::optional<size_t> priority) {
   if (!front.p->direct || front.p->watches) return false;  // Others may be waiting for room.
   const auto [object, request] = new_request(front);
   const Executor& executor = *front.p->executor;
-  const auto& wanted = executor.graph().inputs;
-  request->inputs.reserve(wanted.size());
-  request->borrowed.reserve(wanted.size());
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    PyObject* array = PyDict_GetItem(inputs.ptr(), front.p->input_names[i].ptr());
-    if (!array && wanted[i].optional) continue;
-    Value& value = request->inputs.emplace_back(Input{i}).value;
-    if (!array || !try_borrow(array, wanted[i].type, wanted[i].shape, value)) return false;
-    request->borrowed.push_back(nb::borrow(array));
-  }
-  if (std::ssize(request->inputs) != PyDict_GET_SIZE(inputs.ptr())) return false;
+  if (!borrow_inputs(*request, *front.p, inputs, nullptr)) return false;
   add_outputs(*request, *front.p, nb::none());
   if (!executor.measure(*request, *request)) return false;
   if (executor.batcher()) {
     request->source = nb::make_tuple(nb::steal(PyDict_Copy(inputs.ptr())), nb::none(), nb::none());
   }
   return enqueue(object, receiver, priority.value_or(front.p->priority), front.p->max_queue);
+}
+
+// Throws if the step does not fit its sequence.
+bool enqueue_step(nb::handle object, StepHandle handle, uint64_t answered, nb::handle receiver,
+                  size_t priority, size_t max_queue, bool alone) {
+  PythonRequest& request = *nb::inst_ptr<PythonRequest>(object);
+  handle.p->idle().keep(answered);
+  request.sequence = handle.p->sequence, request.handle = nb::borrow(handle.h);
+  try {
+    request.executor->sequencer()->measure(request);
+    if (alone) request.key = 0, request.urgent = true;
+    if (enqueue(object, receiver, priority, max_queue)) return handle.p->busy = true;
+  } catch (...) {
+    request.sequence.reset();
+    throw;
+  }
+  return false;
+}
+
+bool try_step(FrontHandle front, StepHandle handle, uint64_t answered, nb::handle inputs,
+              nb::handle receiver, std::optional<size_t> priority) try {
+  if (handle.p->busy || front.p->watches) return false;
+  const auto [object, request] = new_request(front);
+  const Sequencer& sequencer = *front.p->executor->sequencer();
+  if (!borrow_inputs(*request, *front.p, inputs, &sequencer.supplied)) {
+    return false;
+  }
+  for (size_t i = 0; i < sequencer.carry_of.size(); ++i) {
+    if (!sequencer.carry_of[i]) request->outputs.push_back({i});
+  }
+  request->source =
+      nb::make_tuple(nb::steal(PyDict_Copy(inputs.ptr())), nb::none(), handle.h, answered);
+  return enqueue_step(object, handle, answered, receiver, priority.value_or(front.p->priority),
+                      front.p->max_queue, false);
+} catch (const Error&) {
+  return false;  // The long way says what is wrong.
+}
+
+void submit_step(Front&, nb::pointer_and_handle<PythonRequest> request, StepHandle handle,
+                 uint64_t answered, nb::handle receiver, size_t priority, bool alone) {
+  const nb::object source = request.p->source;
+  request.p->source = nb::make_tuple(source[0], source[1], handle.h, answered);
+  try {
+    enqueue_step(request.h, handle, answered, receiver, priority, SIZE_MAX, alone);
+  } catch (const Error& error) {
+    const nb::object exception = to_exception(error, *request.p->executor);
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    throw nb::python_error();
+  }
 }
 
 nb::object prepare(FrontHandle front, nb::dict inputs, nb::handle outputs,
@@ -295,6 +360,9 @@ void bind_requests(nb::module_& module, nb::class_<Front>& front) {
                         size_t priority) { enqueue(request.h, receiver, priority, SIZE_MAX); })
       .def("experiment", experiment, "members"_a, "outputs"_a.none(), "length"_a, "priority"_a,
            "receiver"_a)
+      .def("try_step", try_step, "sequence"_a, "answered"_a, "inputs"_a.none(), "receiver"_a,
+           "priority"_a.none())
+      .def("submit_step", submit_step)
       .def("measure", measure)
       .def("watch", watch);
 }

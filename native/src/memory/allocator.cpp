@@ -158,7 +158,8 @@ Account::~Account() {
   allocator_->accounts_.erase(this);
 }
 
-std::shared_ptr<Block> Account::allocate(size_t size, uintptr_t stream) {
+// Adds to the level, if the limit allows, and gives what it was.
+uint64_t Account::admit(size_t size) {
   if (size > kLargest) refuse(size, "no device has that much");
   uint64_t before = counters_.allocated.now;
   do {
@@ -167,6 +168,20 @@ std::shared_ptr<Block> Account::allocate(size_t size, uintptr_t stream) {
                        std::to_string(limit_));
     }
   } while (!counters_.allocated.now.compare_exchange_weak(before, before + size));
+  return before;
+}
+
+std::shared_ptr<void> Account::charge(size_t size) {
+  counters_.allocated.note(admit(size) + size);
+  allocator_->total_.allocated.note(allocator_->total_.allocated.now += size);
+  count([&](Counters& c) { c.reserved.note(c.reserved.now += size); });
+  return {nullptr, [self = shared_from_this(), size](void*) {
+            self->count([&](Counters& c) { c.allocated.now -= size, c.reserved.now -= size; });
+          }};
+}
+
+std::shared_ptr<Block> Account::allocate(size_t size, uintptr_t stream) {
+  const uint64_t before = admit(size);
   const size_t capacity = allocator_->capacity_for(size);
   Extent extent = from_cache(capacity);
   try {

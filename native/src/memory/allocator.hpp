@@ -112,6 +112,8 @@ class Account : public std::enable_shared_from_this<Account> {
 
   // Throws an Error of the kind `memory` if the limit or the source refuses.
   std::shared_ptr<Block> allocate(size_t size, uintptr_t stream);
+  // Counts memory that is not from the source, until the result goes. Throws as `allocate` does.
+  std::shared_ptr<void> charge(size_t size);
   // The stream is about to be destroyed, so a plug-in is given a null one from now on.
   void forget_stream() { stream_lives_ = false; }
   // Empties the cache for good.
@@ -121,6 +123,7 @@ class Account : public std::enable_shared_from_this<Account> {
  private:
   friend class Allocator;
   friend class Block;
+  uint64_t admit(size_t size);
   Extent from_cache(size_t capacity);
   Extent from_source(size_t capacity, uintptr_t stream);
   void release(const Extent& extent, size_t size);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/denormals.hpp"
+#include "schedule/steps.hpp"
 
 namespace opstage {
 namespace {
@@ -60,6 +61,13 @@ void Executor::batch(Layout layout, int64_t max_size, bool proved) {
   batcher_ = std::make_unique<Batcher>(std::move(layout), proved);
 }
 
+void Executor::carry(StatePlan plan) {
+  const auto batcher = std::move(batcher_);
+  sequencer_ = std::make_unique<Sequencer>(std::move(plan),
+                                           batcher ? std::optional(batcher->layout) : std::nullopt,
+                                           graph_->inputs.size());
+}
+
 bool Executor::measure(const Arguments& request, Ticket& ticket) const {
   if (batcher_) return batcher_->layout.measure(request, ticket);
   for (const Input& input : request.inputs) ticket.size += elements(input.value);
@@ -68,6 +76,7 @@ bool Executor::measure(const Arguments& request, Ticket& ticket) const {
 
 void Executor::run(Job& job) try {
   Request& first = job.request(0);
+  if (first.sequence) return run_steps(*sequencer_, job);
   if (!first.experiment.empty()) return batcher_->experiment(job, first);
   if (!job.as_it_came()) return batcher_->run(job);
   for (Output& output : first.outputs)

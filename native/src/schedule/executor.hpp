@@ -4,6 +4,7 @@
 
 #include "schedule/batcher.hpp"
 #include "schedule/scheduler.hpp"
+#include "schedule/sequencer.hpp"
 
 namespace opstage {
 
@@ -20,13 +21,16 @@ class Executor : public std::enable_shared_from_this<Executor> {
   Executor(std::shared_ptr<Scheduler> scheduler, std::shared_ptr<Allocator> allocator,
            Identity identity, Settings settings);
 
-  // These three come before any request. The first main stream is made when first asked for.
+  // These four come before any request. The first main stream is made when first asked for.
   const Stream& first_stream();
   void start(std::unique_ptr<const Graph> graph);
   void batch(Layout layout, int64_t max_size, bool proved);
+  // After this, only steps are joined.
+  void carry(StatePlan plan);
 
   const Graph& graph() const { return *graph_; }
   Batcher* batcher() const { return batcher_.get(); }
+  Sequencer* sequencer() const { return sequencer_.get(); }
   // Sets what the policy needs to know of a request. False if it does not fit the batch's layout.
   bool measure(const Arguments& request, Ticket& ticket) const;
 
@@ -40,6 +44,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   Stream* find_attached(std::string_view key);
 
   std::shared_ptr<Block> allocate(size_t size, const Stream& stream, bool on_gpu);
+  Account& account() const { return *host_account_; }
   MemoryStats memory_stats() const;
 
   // Refuses further requests, and blocks until it has none.
@@ -60,6 +65,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   const Settings settings_;
   std::unique_ptr<const Graph> graph_;
   std::unique_ptr<Batcher> batcher_;
+  std::unique_ptr<Sequencer> sequencer_;
   std::shared_ptr<Account> account_;
   std::shared_ptr<Account> host_account_;   // The same, except beside a GPU.
   const std::weak_ptr<Account> remaining_;  // The account, for as long as any block is held.

@@ -8,6 +8,7 @@
 namespace opstage {
 
 class Executor;
+struct Sequence;
 
 struct Input {
   size_t index;
@@ -42,6 +43,8 @@ struct Request : Ticket, Arguments {
   std::shared_ptr<Executor> executor;
   // If there are any, this is no caller's request, and these run together at its `length`.
   std::vector<Arguments> experiment;
+  std::shared_ptr<Sequence> sequence;  // If it is a step of one.
+  bool unfinished = false;             // Its last run did only a part, so it is to be queued again.
 
   std::optional<Error> error;
   std::optional<Misfit> misfit;

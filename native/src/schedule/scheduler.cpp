@@ -237,7 +237,7 @@ void Scheduler::run(Job& job, Lock& lock) {
     client.quick = is_quick;  // A store would cost the loop a cache miss.
   if (counted) {
     client.stats.runs.record(duration);
-    ++client.stats.batch_sizes[job.executor->batcher() ? job.rows : 1];
+    ++client.stats.batch_sizes[job.rows];
   }
   for (size_t i = 0; i < job.tickets.size(); ++i) settle(job.request(i), job, outcome, now);
   if (outcome.error) {
@@ -269,6 +269,10 @@ void Scheduler::settle(Request& request, const Job& job, const Outcome& outcome,
     // The batch is halved until the guilty request fails alone.
     request.most_in_run = (job.tickets.size() + 1) / 2;
     request.urgent = true, request.polled = false;
+    return policy_.add(request, now);
+  }
+  if (request.unfinished && !outcome.error && !request.cancelled) {
+    request.polled = false;
     return policy_.add(request, now);
   }
   if ((outcome.error || outcome.misfit) && !request.error && !request.misfit) {

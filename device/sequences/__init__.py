@@ -1,0 +1,1 @@
+"""What a model carries from one step of a sequence to the next."""
