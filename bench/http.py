@@ -1,8 +1,8 @@
 """Requests over HTTP: `opstage serve` against mosec and LitServe. wrk makes the load.
 
 Every server, and each of its settings, gets the same JSON tensors and gives the same answer. One
-that is not being measured is stopped, since some poll while idle. `opstage-shared` is a process for
-each core, on one port.
+that is not being measured is stopped, since some poll while idle. `opstage-workers` has a worker for
+each core. `granian` and `uvicorn` serve opstage's app in place of its own server.
 """
 
 import json
@@ -53,6 +53,11 @@ def minilm():
     return model, harness.tokenize()
 
 
+HOSTS = {
+    "granian": "granian --interface=rsgi --loop=uvloop --http=1 --no-ws bench.http_hosts:rsgi",
+    "uvicorn": "uvicorn --http=httptools --loop=uvloop --ws=none --no-access-log --no-proxy-headers "
+    "--no-server-header bench.http_hosts:asgi",
+}
 MODELS = {"one-node": one_node, "minilm": minilm}
 
 
@@ -61,9 +66,11 @@ def settings(server, model, callers):
     heavy, busy = model == "minilm", callers > 1
     if server == "opstage":
         return [{"batch": size} for size in ((21, 16, 32, 8, 1) if heavy and busy else (1,))]
-    if server == "opstage-shared":
+    if server in ("opstage-workers", *HOSTS):
         sizes = (16, 21, 32, 8, 1) if heavy else (1,)
-        return [{"batch": size, "processes": CORES} for size in sizes] if busy else []
+        if not busy:
+            return [{"batch": 1}] if server in HOSTS else []
+        return [{"batch": size, "workers": CORES} for size in sizes]
     shapes = [(1, CORES if heavy else 1), (CORES, 1)]
     if server == "LitServe":
         sizes = 32, 16, 21, 64, 1
@@ -80,61 +87,58 @@ def settings(server, model, callers):
 
 
 class Server:
-    """A server's processes. Each leads a process group, which has its workers."""
+    """A server's process, with all that descend from it."""
 
     def __init__(self, name, setting, model, inputs, stack):
         self.label = f"{name} ({', '.join(f'{key}={value}' for key, value in setting.items())})"
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        count = setting.get("processes", 1)
-        if name.startswith("opstage"):
+        workers = setting.get("workers", 1)
+        self.announcements = workers if name in HOSTS else int(name.startswith("opstage"))
+        if self.announcements:
             (folder / "m.onnx").symlink_to(model)
             if setting["batch"] > 1:
                 (folder / "m.toml").write_text(f"batching.max_size = {setting['batch']}")
-            command = [
-                "-c",
-                "from opstage.cli import main; main()",
-                "serve",
-                folder,
-                f"--port={port}",
-                *(["--reuse-port", "--threads=1"] if count > 1 else []),
-            ]
+            program = HOSTS[name].split() if name in HOSTS else ["opstage", "serve", folder]
+            command = ["-m", *program, f"--port={port}", f"--workers={workers}"]
             route, body = "v2/models/m/infer", {"inputs": [_tensor(*i) for i in inputs.items()]}
         else:
             spec = {"server": name, "model": str(model), "port": port, **setting}
             command = ["-m", "bench.http_peers", json.dumps(spec)]
             route, body = "predict", {key: array[0].tolist() for key, array in inputs.items()}
+        self.port = port
         self.url, self.body = f"http://127.0.0.1:{port}/{route}", json.dumps(body)
         self.script, self.log = folder / "post.lua", folder / "log"
         self.script.write_text(SCRIPT % self.body)
         mosec = {"PORT": port, "ADDRESS": "127.0.0.1", "LOG_LEVEL": "error", "TIMEOUT": 30000}
         environment = {f"MOSEC_{key}": str(value) for key, value in mosec.items()}
-        start = partial(
-            subprocess.Popen,
+        environment |= {"FOLDER": str(folder), "THREADS": str(max(1, CORES // workers))}
+        self.process = subprocess.Popen(
             [sys.executable, *command],
             cwd=Path(__file__).parents[1],
             env=os.environ | environment | {"ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(folder)},
             stdout=stack.enter_context(self.log.open("w")),
             stderr=subprocess.STDOUT,
-            process_group=0,
         )
-        self.processes = []
-        for _ in range(count):
-            self.processes.append(stack.enter_context(start()))
-            stack.callback(self.signal, signal.SIGKILL)
+        stack.enter_context(self.process)
+        stack.callback(self.signal, signal.SIGKILL)
 
     def signal(self, number):
-        for process in self.processes:
+        family = [self.process.pid]
+        for pid in family:
+            for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                with suppress(OSError):
+                    family += map(int, children.read_text().split())
+        for pid in family:
             with suppress(ProcessLookupError):
-                os.killpg(process.pid, number)
+                os.kill(pid, number)
 
     def check(self, expected):
         """Wait for the server to start, and see that it answers rightly."""
         deadline = time.monotonic() + 120
-        while time.monotonic() < deadline and all(p.poll() is None for p in self.processes):
-            count = len(self.processes)
-            if count == 1 or self.log.read_text().count("Serving") == count:
+        while time.monotonic() < deadline and self.process.poll() is None:
+            if self.log.read_text().count("Serving") >= self.announcements:
                 with suppress(OSError):
                     return np.testing.assert_allclose(self.ask(), expected.ravel(), atol=1e-4)
             time.sleep(0.1)
@@ -217,7 +221,7 @@ def trial(start, name, callers, seconds, setting):
 
 
 def main(argv):
-    servers = ["opstage", "opstage-shared", "mosec", "LitServe"]
+    servers = ["opstage", "opstage-workers", *HOSTS, "mosec", "LitServe"]
     parser = harness.parser(__doc__, rounds=3, seconds=1)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--callers", nargs="+", type=int, default=[1, 64])
