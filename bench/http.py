@@ -1,8 +1,8 @@
 """Requests over HTTP: `opstage serve` against mosec and LitServe. wrk makes the load.
 
 Every server, and each of its settings, gets the same JSON tensors and gives the same answer. One
-that is not being measured is stopped, since some poll while idle. `opstage-workers` has a worker for
-each core. `granian` and `uvicorn` serve opstage's app in place of its own server.
+that is not being measured is stopped, since some poll while idle. `opstage-workers` has a worker
+for each core. `granian` and `uvicorn` serve opstage's app in place of its own server.
 """
 
 import json
@@ -55,8 +55,8 @@ def minilm():
 
 HOSTS = {
     "granian": "granian --interface=rsgi --loop=uvloop --http=1 --no-ws bench.http_hosts:rsgi",
-    "uvicorn": "uvicorn --http=httptools --loop=uvloop --ws=none --no-access-log --no-proxy-headers "
-    "--no-server-header bench.http_hosts:asgi",
+    "uvicorn": "uvicorn --http=httptools --loop=uvloop --ws=none --no-access-log "
+    "--no-proxy-headers --no-server-header bench.http_hosts:asgi",
 }
 MODELS = {"one-node": one_node, "minilm": minilm}
 

@@ -446,6 +446,17 @@ def read_json(body: _Body, start: int, end: int, into: _Array, type: int, /) -> 
 def read_strings(body: _Body, start: int, end: int, into: _Array, /) -> None:
     """Fill a new array from strings that each follow their length."""
 
+def split_plain(data: bytes, /) -> tuple[bytes, dict[bytes, bytes], bytearray] | None:
+    """The URL, headers and body, if this is exactly one POST that leaves its connection open."""
+
+def read_plain(body: _Body, /) -> tuple[str | None, dict[str, _Array]] | None:
+    """The id and inputs, if a small request is valid and has only those, as numbers in JSON."""
+
+def write_plain(
+    name: str, version: int, id: str | None, outputs: dict[str, Any], /
+) -> bytes | None:
+    """The response, if the outputs are a few numbers."""
+
 def write_piece(
     array: _Array, type: int, start: int, binary: bool, blocks: bool, /
 ) -> tuple[bytes, int]:

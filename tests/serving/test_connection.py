@@ -19,10 +19,10 @@ import anyio
 import pytest
 
 import opstage
-from opstage.serving import budget, connection, protocol
+from opstage import _core
+from opstage.serving import budget, connection, incoming
 from opstage.serving.incoming import MAX_HEAD, Reader
 from opstage.serving.server import http_server
-from opstage.serving.transport import Answer
 from tests.serving.servers import request
 from tests.support import NEG, Gate, until
 
@@ -136,7 +136,7 @@ async def test_each_form_of_a_request_is_answered_and_leaves_the_connection_usab
 
 
 def read(data, rng=None):
-    reader, at = Reader(), 0
+    reader, at, data = Reader(), 0, bytes(data)
     while at < len(data):
         reader.feed(data[at : (at := at + (rng.randint(1, 40) if rng else len(data)))])
     return list(reader.requests)
@@ -150,6 +150,21 @@ def test_requests_are_the_same_however_they_are_cut_and_damage_only_ends_them():
         assert all(each.complete and not each.fault for each in whole)
         data[rng.randrange(len(data))] = rng.randrange(256)
         assert not any(each.fault for each in read(data, rng)[:-1])
+
+
+def test_the_cores_short_cut_reads_a_request_as_httptools_does(monkeypatch):
+    rng, cases = random.Random(0), []
+    lines = b"Connection: keep-alive", b"Accept:\t*/* ", b"A:", b"a: 2", CLOSE, b"Host: y", b" a: b"
+    for _ in range(5000):
+        data = bytearray(post(b"neg", [1], *rng.sample(lines, rng.randrange(3))))
+        at = rng.randrange(data.index(b"{"))
+        data[at : at + rng.randrange(2)] = rng.choice([b"", rng.randbytes(1), b" ", b"\n", b"0"])
+        cases.append(bytes(data))
+    quick = [(data, read(data)) for data in cases if incoming.split_plain(data)]
+    monkeypatch.setattr(incoming, "split_plain", lambda _: None)
+    assert len(quick) > 500
+    for data, requests in quick:
+        assert read(data) == requests, data
 
 
 @pytest.mark.parametrize(
@@ -258,10 +273,10 @@ async def test_a_client_that_stops_reading_is_dropped_but_a_slow_one_is_not(monk
             return size + len(answer.read())
 
     def large(*_):
-        return Answer(200, bytes(32 << 20))
+        return bytes(32 << 20)
 
     monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0.3)
-    monkeypatch.setattr(protocol, "write_response", large)
+    monkeypatch.setattr(_core, "write_plain", large)
     async with serving() as server:
         stalled, slow = asyncio.to_thread(taken, 1.5, 1), asyncio.to_thread(taken, 0.08, 14)
         stalled, slow = await asyncio.gather(stalled, slow)
@@ -296,7 +311,7 @@ async def test_a_request_that_trickles_in_gets_a_408_and_is_then_dropped(monkeyp
 @on_uvloop
 async def test_a_body_and_its_answer_are_freed_without_the_collector(ending, monkeypatch):
     def large(*_):
-        return Answer(200, bytes(size))
+        return bytes(size)
 
     def ask():
         raw.sendall(data)
@@ -314,7 +329,7 @@ async def test_a_body_and_its_answer_are_freed_without_the_collector(ending, mon
         "bad JSON": post(b"neg", None, body=body + b"}"),
         "stays": post(b"neg", None, body=body),
     }[ending]
-    monkeypatch.setattr(protocol, "write_response", large)
+    monkeypatch.setattr(_core, "write_plain", large)
     maps, make = [], mmap.mmap
     noting = lambda *args: maps.append(weakref.ref(made := make(*args))) or made  # noqa: E731
     monkeypatch.setattr(budget.mmap, "mmap", noting)

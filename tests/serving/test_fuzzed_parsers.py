@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from opstage import Outputs, _core
 from opstage.errors import InvalidInputError, LoadError
-from opstage.serving import tensors
+from opstage.serving import protocol, tensors
 from opstage.serving.config import read_config
 from tests.serving.servers import read_inputs, tensor
 
@@ -66,6 +67,12 @@ def damaged(draw, text):
 
 
 def check_request(head, tail):
+    if plain := _core.read_plain(head + tail):
+        request, arrays = protocol.read_request(head + tail, None)
+        np.testing.assert_equal(plain, (request.id, arrays))
+        (outputs := Outputs(plain[1])).version = 1
+        answer = protocol.write_response('"', request, outputs)
+        assert json.loads(_core.write_plain('"', 1, request.id, outputs)) == json.loads(answer.body)
     try:
         arrays = read_inputs(head + tail, len(head))
     except InvalidInputError as error:
@@ -98,6 +105,10 @@ def check_config(path, text):
         assert path.name in str(error)
     else:
         assert options.max_queue >= 1 and options.trust is False
+
+
+def test_the_core_takes_plain_requests_for_numbers_by_itself():
+    assert [bool(_core.read_plain(head)) for head, _ in REQUESTS] == [True] * 6 + [False] * 4
 
 
 @seeded

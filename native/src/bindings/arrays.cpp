@@ -184,6 +184,10 @@ nb::object to_python(Value&& value) {
   return array;
 }
 
+nb::object empty_array(int type, std::span<const int64_t> shape) {
+  return new_array(type, shape, nullptr);
+}
+
 nb::object read_only_copy(const TensorView& tensor) {
   nb::object array = copied(tensor.type, tensor.sizes(), tensor.data, tensor.strings);
   PyArray_CLEARFLAGS(as_array(array), NPY_ARRAY_WRITEABLE);

@@ -21,6 +21,7 @@ Value to_value(nb::handle object, std::vector<nb::object>& keep);
 size_t conversion_cost(const Value& value);
 // Takes the value's memory, if it owns that, and otherwise copies.
 nb::object to_python(Value&& value);
+nb::object empty_array(int type, std::span<const int64_t> shape);
 nb::object read_only_copy(const TensorView& tensor);
 
 }  // namespace opstage

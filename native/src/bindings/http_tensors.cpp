@@ -1,6 +1,6 @@
 // Tensors to and from the bodies of HTTP requests. Large ones are worked on without the GIL.
 #include "bindings/arrays.hpp"
-#include "bindings/json_numbers.hpp"
+#include "bindings/json_tensors.hpp"
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/ndarraytypes.h>
@@ -58,40 +58,6 @@ struct Elements {
   size_t count;
 };
 
-template <class Work>
-void as_numbers(int type, void* data, Work work) {
-  switch (type) {
-    case OPSTAGE_BOOL:
-      return work(static_cast<bool*>(data));
-    case OPSTAGE_UINT8:
-      return work(static_cast<uint8_t*>(data));
-    case OPSTAGE_UINT16:
-      return work(static_cast<uint16_t*>(data));
-    case OPSTAGE_UINT32:
-      return work(static_cast<uint32_t*>(data));
-    case OPSTAGE_UINT64:
-      return work(static_cast<uint64_t*>(data));
-    case OPSTAGE_INT8:
-      return work(static_cast<int8_t*>(data));
-    case OPSTAGE_INT16:
-      return work(static_cast<int16_t*>(data));
-    case OPSTAGE_INT32:
-      return work(static_cast<int32_t*>(data));
-    case OPSTAGE_INT64:
-      return work(static_cast<int64_t*>(data));
-    case OPSTAGE_FLOAT16:
-      return work(static_cast<json::Half*>(data));
-    case OPSTAGE_BFLOAT16:
-      return work(static_cast<json::Bfloat*>(data));
-    case OPSTAGE_FLOAT32:
-      return work(static_cast<float*>(data));
-    case OPSTAGE_FLOAT64:
-      return work(static_cast<double*>(data));
-    default:
-      throw Error("a type that the protocol cannot carry");
-  }
-}
-
 // Fills an array with strings, a few at a time. The caller need not have the GIL.
 class StringSink {
  public:
@@ -126,58 +92,6 @@ class StringSink {
   std::vector<size_t> ends_;
 };
 
-// Calls `read(index)` at each value of well-formed JSON that is flat, or nested as the shape says.
-template <class Read>
-class Walk {
- public:
-  Walk(json::Cursor& in, const Elements& array, Read read) : in_(in), array_(array), read_(read) {}
-
-  void all() {
-    json::Cursor ahead = in_;
-    if (!ahead.take('[')) {
-      value();
-    } else if (ahead.peek() == '[') {
-      nested(array_.shape);
-    } else if (in_.take('[') && !in_.take(']')) {
-      do value();
-      while (in_.take(','));
-    }
-    if (seen_ != array_.count)
-      throw Error(std::to_string(seen_) + (seen_ == 1 ? " value" : " values") +
-                  ", and its shape needs " + std::to_string(array_.count));
-  }
-
- private:
-  void value() {
-    const char first = in_.peek();
-    if (first == '{') throw Error("an object among its values");
-    require(first != '[' && first != ']');
-    if (seen_ < array_.count) {
-      read_(seen_);
-    } else {
-      first == '"' ? in_.string() : in_.scalar();
-    }
-    ++seen_;
-  }
-  void nested(std::span<const int64_t> shape) {
-    if (shape.empty()) return value();
-    require(in_.take('['));
-    for (int64_t row = 0; row < shape[0]; ++row) {
-      require(!row || in_.take(','));
-      nested(shape.subspan(1));
-    }
-    require(in_.take(']'));
-  }
-  static void require(bool holds) {
-    if (!holds) throw Error("lists that are neither flat nor nested as its shape says");
-  }
-
-  json::Cursor& in_;
-  const Elements& array_;
-  Read read_;
-  size_t seen_ = 0;
-};
-
 nb::bytes outline_request(nb::handle body, size_t end, size_t limit) {
   const Bytes bytes(body);
   const std::string_view text = bytes.part(0, end);
@@ -191,15 +105,9 @@ void read_json(nb::handle body, size_t start, size_t end, nb::handle into, int t
   const Elements array(into, type);
   json::Cursor in(bytes.part(start, end));
   apart_if(end > kBrief, [&] {
-    if (type != OPSTAGE_STRING) {
-      return as_numbers(type, array.data, [&]<class T>(T* numbers) {
-        Walk(in, array, [&](size_t index) {
-          numbers[index] = json::to_element<T>(in.peek() == '"' ? in.string() : in.scalar());
-        }).all();
-      });
-    }
+    if (type != OPSTAGE_STRING) return json::read_numbers(in, type, array.shape, array.data);
     StringSink sink(array);
-    Walk(in, array, [&](size_t) {
+    json::Walk(in, array.shape, [&](size_t) {
       if (in.peek() != '"') json::misfit(in.scalar(), "not a string");
       in.string(&sink.text);
       sink.end_string();
@@ -260,15 +168,8 @@ nb::tuple write_piece(nb::handle from, int type, size_t start, bool binary, bool
       }
     });
   } else {
-    const size_t end = std::min(array.count, start + kNumbersAPiece);
-    apart_if(apart, [&] {
-      as_numbers(type, array.data, [&](const auto* numbers) {
-        for (; at < end; ++at) {
-          if (at) text += ',';
-          json::append_element(text, numbers[at]);
-        }
-      });
-    });
+    at = std::min(array.count, start + kNumbersAPiece);
+    apart_if(apart, [&] { json::append_numbers(text, type, array.data, start, at); });
   }
   if (!binary && at >= array.count) text += ']';
   return nb::make_tuple(nb::bytes(text.data(), text.size()), at < array.count ? at : 0);

@@ -73,4 +73,5 @@ NB_MODULE(_core, module) {
   bind_sessions(module);
   bind_executors(module);
   bind_http_tensors(module);
+  bind_http_plain(module);
 }

@@ -98,6 +98,7 @@ void bind_ops(nb::module_& module);
 void bind_python_ops(nb::module_& module);
 void bind_sessions(nb::module_& module);
 void bind_executors(nb::module_& module);
+void bind_http_plain(nb::module_& module);
 void bind_http_tensors(nb::module_& module);
 void drain(class Scheduler& scheduler);
 

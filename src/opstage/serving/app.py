@@ -13,7 +13,7 @@ from anyio.to_thread import run_sync
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from opstage import errors
+from opstage import _core, errors
 from opstage.device.values.arrays import Array
 from opstage.model import Model
 from opstage.options import whole_number
@@ -139,11 +139,13 @@ class App:
         if body is None or len(body) > self._max_body_size:
             self._model(target)  # Before a large body is read in vain.
             body = await read_body(exchange, self._max_body_size)
-        json_size = size_header(headers, JSON_SIZE) if JSON_SIZE in headers else None
         model = self._model(target)
-        if len(body) <= SMALL:
-            request, inputs = protocol.read_request(body, json_size)
+        if JSON_SIZE not in headers and (plain := _core.read_plain(body)):
+            request, inputs = protocol.Request([], None, plain[0]), plain[1]
+        elif len(body) <= SMALL:
+            request, inputs = protocol.read_request(body, size_header(headers, JSON_SIZE))
         else:
+            json_size = size_header(headers, JSON_SIZE)
             request, inputs = await run_sync(protocol.read_request, body, json_size, claim)
             claim.give(len(body))
         del body
@@ -164,12 +166,14 @@ class App:
                 inputs, outputs=wanted, wait=False, priority=priority, timeout=timeout
             )
         except errors.InvalidInputError:
-            protocol.check_datatypes(request, model.signature)
+            protocol.check_datatypes(inputs, model.signature)
             raise
-        if protocol.is_small(outputs):
-            return protocol.write_response(name, request, outputs)
+        in_json = not (wanted or (given and given.binary_data_output))
+        if in_json and (text := _core.write_plain(name, outputs.version, request.id, outputs)):
+            return Answer(200, text)
         inputs.clear()
-        claim.give(claim.held)
+        if claim.held:
+            claim.give(claim.held)
         await protocol.make_tensors(outputs)
         if protocol.is_small(outputs):
             return protocol.write_response(name, request, outputs)
@@ -313,10 +317,11 @@ class App:
 
     def _model(self, target: str) -> Model:
         """`target` is a name, which may have slashes in it, and perhaps `/versions/N`."""
+        runtime = self.runtime or self._open()
         try:
-            return self._open()[target]
+            return runtime[target]
         except KeyError:
-            runtime = self._open()
+            pass
         name, _, number = target.rpartition("/versions/")
         if name not in runtime or "/" in number:
             if any(target.startswith(f"{loaded}/") for loaded in runtime):

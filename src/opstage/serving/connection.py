@@ -67,7 +67,8 @@ class Connection(asyncio.Protocol):
         self._reader.feed(data)
         if len(requests := self._requests) != 1 or not requests[0].complete:
             self._regulate()
-        self._wake()
+        if (change := self._change) and not change.done():
+            change.set_result(None)
 
     def pause_writing(self) -> None:
         self._writing = False

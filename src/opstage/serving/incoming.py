@@ -1,4 +1,4 @@
-"""The requests in the bytes that one connection receives. httptools does the parsing."""
+"""The requests in the bytes that one connection receives. httptools parses all but the plainest."""
 
 from collections import deque
 from functools import lru_cache
@@ -8,6 +8,7 @@ import httptools
 import msgspec
 from starlette.exceptions import HTTPException
 
+from opstage._core import split_plain
 from opstage.serving.transport import Headers
 
 MAX_HEAD = 64 << 10
@@ -37,15 +38,22 @@ class Reader:
         self._head_size = 0
         """Bytes since the last read that ended a head or held some of a body."""
         self._current: Incoming | None = None
+        self._begun = False
         self.ended = 0
         """How many requests have arrived whole."""
 
     @property
     def unfinished(self) -> bool:
         """Whether a request has begun to arrive, and has not ended."""
-        return bool(self._current or self._url or not self._parser)
+        return self._begun or not self._parser
 
     def feed(self, data: bytes) -> None:
+        if self._parser and not self._begun and (plain := split_plain(data)):
+            url, headers, body = plain
+            self.requests.append(Incoming("POST", _path(url), headers, True, body, True))
+            self.ended += 1
+            self._head_size = 0
+            return
         try:
             while data and self._parser:
                 self._head_size += len(data)
@@ -64,6 +72,9 @@ class Reader:
 
     def close(self) -> None:
         self._parser = None
+
+    def on_message_begin(self) -> None:
+        self._begun = True
 
     def on_url(self, url: bytes) -> None:
         self._url += url
@@ -93,6 +104,7 @@ class Reader:
         self._head_size = 0
 
     def on_message_complete(self) -> None:
+        self._begun = False
         if request := self._current:
             request.complete, self._current = True, None
             self.ended += 1

@@ -141,20 +141,18 @@ def wanted_outputs(request: Request) -> list[str] | None:
     return [output.name for output in request.outputs]
 
 
-def check_datatypes(request: Request, signature: Signature) -> None:
+def check_datatypes(inputs: dict[str, Array], signature: Signature) -> None:
     """Report a wrong type in the protocol's terms, rather than numpy's."""
-    known = {info.name: info for info in signature.inputs}
-    for tensor in request.inputs:
-        if (info := known.get(tensor.name)) is None:
+    for info in signature.inputs:
+        if info.name not in inputs:
             continue
+        given = tensors.DATATYPE_OF[inputs[info.name].dtype]
         if info.dtype not in tensors.DATATYPE_OF:
             raise InvalidInputError(
                 f"input {info.name!r} is {info.type}, which the protocol cannot carry"
             )
-        if (wanted := tensors.datatype_of(info)) != tensor.datatype:
-            raise InvalidInputError(
-                f"input {info.name!r} wants datatype {wanted}, got {tensor.datatype}"
-            )
+        if (wanted := tensors.datatype_of(info)) != given:
+            raise InvalidInputError(f"input {info.name!r} wants datatype {wanted}, got {given}")
 
 
 def is_small(outputs: Outputs) -> bool:
