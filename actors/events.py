@@ -59,6 +59,23 @@ class ModelUnloaded(ModelEvent, frozen=True):
     """This version's shutdown is complete."""
 
 
+class ModelWoke(ModelEvent, frozen=True):
+    """A lazy model has come into memory."""
+
+    seconds: float
+    """How long that took, with any wait for room."""
+
+
+class ModelWakeFailed(ModelEvent, frozen=True):
+    """The requests that waited got this error. The next one tries again."""
+
+    reason: str
+
+
+class ModelSlept(ModelEvent, frozen=True):
+    """A lazy model has shut down in order, and will wake for its next request."""
+
+
 class ModelQuarantined(ModelEvent, frozen=True):
     """Work was still running at the shutdown's deadline. Nothing is freed until it ends."""
 
@@ -174,7 +191,9 @@ class EventBus:
             what = "padded" if event.padding_only else "joined"
             _log.warning("requests to model %r are not %s: %s", event.model, what, event.cause)
         else:
-            trouble = isinstance(event, StreamFailed | ModelQuarantined | WorkerDied)
+            trouble = isinstance(
+                event, StreamFailed | ModelQuarantined | ModelWakeFailed | WorkerDied
+            )
             _log.log(logging.WARNING if trouble else logging.DEBUG, "%r", event)
         for reader in self._readers:
             reader._add(event)

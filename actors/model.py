@@ -1,4 +1,4 @@
-"""The model actor: a model's versions, and their pins, swaps, readiness and end."""
+"""The model actor: a model's versions, and their pins, swaps, residence and end."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,6 +14,8 @@ from opstage.actors.events import ModelLoaded
 from opstage.actors.executor.executor import Executor
 from opstage.actors.executor.messages import Drain, GetStats
 from opstage.actors.options import LoadOptions
+from opstage.actors.sleep.room import Room
+from opstage.actors.sleep.sleeper import SetPinned, Sleeper, Wake
 from opstage.actors.static.selection import Selection
 from opstage.actors.versions import Version, start_version
 from opstage.device.stats import ModelStats
@@ -28,11 +30,16 @@ class Swap(Message[None], frozen=True):
 
 
 class Pin(Message[Executor], frozen=True):
-    """The executor of the version that serves. It lasts until it is unpinned, or the model goes."""
+    """The executor of the version that serves, awake. It lasts until it is unpinned, or the model
+    goes."""
 
 
 class Unpin(Message[None], frozen=True):
     executor: Executor
+
+
+class _Moved(Message[None], frozen=True):
+    """A lazy version has woken, or its requests must wait from now on."""
 
 
 class Unload(Message[None], frozen=True):
@@ -47,13 +54,16 @@ class ModelActor(Actor):
         self,
         services: Services,
         kernels: Selection,
+        room: Room,
         name: str,
         source: ModelSource,
         options: LoadOptions,
         announce: Callable[[Executor], None],
     ) -> None:
         super().__init__(services.supervisor, f"model {name!r}")
-        self._start = partial(start_version, services, kernels, name)
+        self._start = partial(
+            start_version, services, kernels, room, partial(self.tell, _Moved()), name
+        )
         self._first: list[tuple[ModelSource, LoadOptions]] = [(source, options)]
         self._announce = announce
         self._versions: list[Version] = []
@@ -91,21 +101,41 @@ class ModelActor(Actor):
 
     @handles(Pin)
     def _pin(self, _: Pin, reply: Reply[Executor]) -> None:
+        def woken(waking: Reply[Executor]) -> None:
+            if waking.error is None:
+                reply.resolve(waking.value)
+            else:
+                reply.abandon(waking.error)
+
         (version := self._versions[-1]).pins += 1
-        reply.on_abandon = partial(self.tell, Unpin(version.executor))
-        reply.resolve(version.executor)
+        reply.on_abandon = partial(self.tell, Unpin(executor := version.executor))
+        if isinstance(executor, Sleeper):
+            executor.tell(SetPinned(True))
+            executor.send(Wake(), woken)
+        else:
+            reply.resolve(executor)
 
     @handles(Unpin)
     def _unpin(self, message: Unpin, _: Reply[None]) -> None:
         for version in self._versions:
-            if version.executor is message.executor:
+            if version.executor.spec.version == message.executor.spec.version:
                 version.pins -= 1
+                if isinstance(version.executor, Sleeper):
+                    version.executor.tell(SetPinned(version.pins > 0))
                 self._retire_if_free(version)
+
+    @handles(_Moved)
+    def _moved(self, _: _Moved, __: Reply[None]) -> None:
+        if self._versions:
+            self._announce(self._versions[-1].executor.front)
 
     @handles(Unload)
     def _unload(self, _: Unload, __: Reply[None]) -> None:
         for actor in self, *(version.executor for version in self._versions):
             self.supervisor.begin_stop(actor, f"{self.label} was unloaded")
+        for version in self._versions:
+            version.place.retiring = True
+        self.tell(_Moved())
 
     @handles(GetStats)
     def _stats(self, message: GetStats, reply: Reply[ModelStats]) -> None:
@@ -124,8 +154,10 @@ class ModelActor(Actor):
             raise ClosedError(self.refusal)
 
     def _go_live(self, version: Version) -> None:
+        if self._versions:
+            self._versions[-1].place.retiring, version.place.replaces = True, None
         self._versions.append(version)
-        self._announce(version.executor)
+        self._announce(version.executor.front)
         spec = version.executor.spec
         self.supervisor.events.emit(ModelLoaded(spec.name, spec.version))
 

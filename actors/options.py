@@ -38,6 +38,7 @@ class LoadOptions(msgspec.Struct, frozen=True):
     memory_limit: int | None = None
     static_shapes: Mapping[str, tuple[int, ...]] | None = None
     isolate: bool = False
+    lazy: bool = False
     trust: bool | Collection[str] = False
     timeout: float = 300.0
 
@@ -64,8 +65,9 @@ class LoadOptions(msgspec.Struct, frozen=True):
                     "static_shapes fixes the batch size, so it cannot go with batching"
                 )
             given["static_shapes"] = _shapes(self.static_shapes)
-        if not isinstance(self.isolate, bool):
-            raise TypeError(f"isolate must be True or False, got {self.isolate!r}")
+        for name in "isolate", "lazy":
+            if not isinstance(given[name], bool):
+                raise TypeError(f"{name} must be True or False, got {given[name]!r}")
         rank(self.priority)
         given["ops"] = [op for kind in sort_ops(self.ops) for op in kind]
         given["session"] = self.session or SessionOptions()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from opstage.actors.options import LoadOptions
+from opstage.device.stats import BatchingStatus
 from opstage.loader.graph.copy import ModelSource
 from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
 from opstage.loader.libraries.library import Key, key_of
@@ -26,6 +27,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     source: ModelSource
     bundles: tuple[Bundle, ...]
     states: dict[str, NodeState]
+    batching: BatchingStatus | None = None
+    """What its trial had found when it last went to sleep."""
 
     def without_graph(self) -> "ModelSpec":
         """For an executor that has started, and need not keep what nothing will read again."""

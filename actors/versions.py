@@ -1,6 +1,6 @@
 """Bring one version of a model to the point where it can serve, or leave nothing of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,8 @@ from opstage.actors.executor.messages import (
 )
 from opstage.actors.isolation.host.remote import RemoteExecutor
 from opstage.actors.options import LoadOptions
+from opstage.actors.sleep.room import Place, Room
+from opstage.actors.sleep.sleeper import SetPinned, Sleep, Sleeper, Wake
 from opstage.actors.spec import read_spec
 from opstage.actors.static.selection import Selection
 from opstage.device.stats import ModelStats
@@ -35,6 +37,7 @@ class Version:
     """An executor that is ready, and what it was made from."""
 
     executor: Executor
+    place: Place
     options: LoadOptions
     libraries: dict[Library, Bundle]
     pins: int = 0
@@ -45,6 +48,8 @@ class Version:
 async def start_version(
     services: Services,
     kernels: Selection,
+    room: Room,
+    moved: Callable[[], None],
     name: str,
     source: ModelSource,
     options: LoadOptions,
@@ -52,7 +57,8 @@ async def start_version(
     allow_breaking: bool = False,
 ) -> Version:
     """Load, check and warm up. A cancelled or late load is cleaned up in the background."""
-    supervisor, executor, reading = services.supervisor, None, None
+    supervisor, reading = services.supervisor, None
+    executor: Executor | None = None
     number, kept = (previous.executor.spec.version + 1, previous.libraries) if previous else (1, {})
     try:
         with anyio.move_on_after(options.timeout):
@@ -60,19 +66,25 @@ async def start_version(
                 partial(read_spec, name, number, source, options, kept)
             )
             supervisor.check()
-            executor = (RemoteExecutor if options.isolate else LocalExecutor)(
-                services, reading.spec
-            )
+            if options.lazy:
+                executor = Sleeper(services, reading.spec, room, kernels, moved)
+            else:
+                kind = RemoteExecutor if options.isolate else LocalExecutor
+                executor = kind(services, reading.spec)
             await supervisor.start(executor)
             try:
                 if previous and not allow_breaking:
                     _check_compatible(previous.executor.signature, executor.signature)
-                await kernels.adopt(executor, name)
-                await _warm_up(executor, options)
+                place = await _find_place(executor, room, previous)
+                if isinstance(executor, Sleeper):
+                    await _warm_up_lazy(executor, options)
+                else:
+                    await kernels.adopt(executor, name)
+                    await _warm_up(executor, options)
             except Exception:
                 await supervisor.stop(executor)
                 raise
-            version, executor = _version(executor, options, reading.keys), None
+            version, executor = _version(executor, place, options, reading.keys), None
             return version
         if executor:  # Its leases usually go at once. What hangs is left to the background.
             with anyio.move_on_after(_CLEAN_UP_SECONDS):
@@ -92,11 +104,42 @@ async def start_version(
             supervisor.in_thread(reading.unpacked.close, patient=True)
 
 
-def _version(executor: Executor, options: LoadOptions, keys: Mapping[Library, Key]) -> Version:
+async def _find_place(executor: Executor, room: Room, previous: Version | None) -> Place:
+    """A model's size is known only once it has loaded, so others make room for it afterwards."""
+
+    async def leave() -> None:
+        await executor.stopped.wait()
+        room.leave(place)
+
+    assert executor.weights
+    if lazy := isinstance(executor, Sleeper):
+        place = executor.place
+    else:
+        place = Place(executor.label, executor.weights, stays=True)
+    place.replaces = previous.place if previous else None
+    room.check(place)
+    if not lazy:
+        executor.supervisor.spawn(leave)
+        await room.enter(place)
+    return place
+
+
+async def _warm_up_lazy(sleeper: Sleeper, options: LoadOptions) -> None:
+    """A library that is loaded in place is opened now, while it is the one that was checked."""
+    if options.warmup or any(bundle.in_place for bundle in sleeper.spec.bundles):
+        sleeper.tell(SetPinned(True))
+        await _warm_up(await sleeper.ask(Wake()), options)
+        sleeper.tell(SetPinned(False))
+        await sleeper.ask(Sleep())
+
+
+def _version(
+    executor: Executor, place: Place, options: LoadOptions, keys: Mapping[Library, Key]
+) -> Version:
     bundles = {key_of(bundle): bundle for bundle in executor.spec.bundles}
     libraries = {library: bundles[key] for library, key in keys.items()}
     options = options.updated("load", {"ops": [*libraries, *options.classes]})
-    return Version(executor, options, libraries)
+    return Version(executor, place, options, libraries)
 
 
 async def _warm_up(executor: Executor, options: LoadOptions) -> None:

@@ -115,6 +115,9 @@ class ModelStats(msgspec.Struct, frozen=True):
     )
     sequences: int = 0
     """How many are open."""
+    wake_latency: Latency = msgspec.field(default_factory=Latency)
+    """Of each waking of a lazy model, with any wait for room."""
+    sleeps: int = 0
 
     def __add__(self, other: Self) -> Self:
         ours, theirs = map(msgspec.structs.asdict, (self, other))

@@ -90,9 +90,13 @@ class Admission(Generic[T]):
             while waiting and self._runner.waiting(priority) < self._max_queue:
                 reply, request = waiting.popitem(last=False)
                 self._runner.start(request, reply, priority)
-        if self._draining and not any([*self._waiting, *self._large]) and self._runner.is_idle():
+        if self._draining and self.idle:
             while self._draining:
                 self._draining.pop().resolve(None)
+
+    @property
+    def idle(self) -> bool:
+        return not any([*self._waiting, *self._large]) and self._runner.is_idle()
 
     def drain(self, reply: Reply[None]) -> None:
         self._draining.append(reply)

@@ -13,6 +13,7 @@ from onnx import ModelProto
 
 from opstage import _core
 from opstage.actors.device import DeviceContext
+from opstage.actors.executor.op_state import why_stateful
 from opstage.actors.executor.plan import Evidence, Plan, keep, known_evidence, plan_key
 from opstage.actors.loader import Lease
 from opstage.actors.spec import ModelSpec
@@ -192,6 +193,7 @@ class Assembler:
             in_place,
             verdict,
             session.inferred(),
+            why_stateful(proto, registry, spec.options.batching),
             key,
             carrying,
         )

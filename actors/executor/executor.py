@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import anyio
 
@@ -14,7 +14,10 @@ from opstage.actors.spec import ModelSpec
 from opstage.device.sequences.names import step_signature
 from opstage.device.values.requests import Checked, check_request
 from opstage.errors import InvalidInputError
+from opstage.loader.store.store import WeightLease
 from opstage.values import Outputs, Signature
+
+R = TypeVar("R")
 
 
 class Progress(Message[None], frozen=True):
@@ -32,8 +35,36 @@ class Executor(Actor):
     def __init__(self, services: Services, spec: ModelSpec) -> None:
         super().__init__(services.supervisor, f"model {spec.name!r}")
         self.spec = spec
+        self.weights: WeightLease | None = None
         self._services = services
         self._admission = Admission(self.supervisor, cast(Runner[Any], self), spec.options)
+
+    @property
+    def front(self) -> "Executor":
+        """Where this version's requests should go now."""
+        return self
+
+    @property
+    def resident(self) -> bool:
+        return not self.stopped.is_set()
+
+    @property
+    def idle(self) -> bool:
+        return not self.refusal and self._admission.idle
+
+    @property
+    def last_used(self) -> float:
+        """When its latest request came, by `time.monotonic`."""
+        raise NotImplementedError
+
+    def take_over(self, message: Message[R], reply: Reply[R]) -> None:
+        """Answer an ask that was made of another actor, as if it had been made here."""
+        if reply.pending is not None:
+            reply.pending.discard(reply)
+        if not reply.done:
+            reply.pending, reply.on_abandon = self._pending, None
+            self._pending.add(reply)
+            self.deliver(message, reply)
 
     def why_not_ready(self) -> str | None:
         return self.refusal

@@ -18,13 +18,15 @@ from opstage.actors.executor.executor import Executor, Progress
 from opstage.actors.executor.messages import (
     CloseSequence,
     Distrust,
+    GetOpStates,
     GetOverdue,
     GetStats,
     KeepStep,
     OpenSequence,
     Run,
 )
-from opstage.actors.executor.plan import note_evidence
+from opstage.actors.executor.op_state import OpStates, save_states
+from opstage.actors.executor.plan import Plan, note_evidence
 from opstage.actors.executor.sequences import Sequences, Step
 from opstage.actors.executor.step_trial import StepTrial
 from opstage.actors.executor.trial import Trial
@@ -57,11 +59,20 @@ class LocalExecutor(Executor):
     _assembly: Assembly
     _core: _core.Executor
 
-    def __init__(self, services: Services, spec: ModelSpec) -> None:
+    def __init__(
+        self,
+        services: Services,
+        spec: ModelSpec,
+        lent: WeightLease | None = None,
+        plan: Plan | None = None,
+    ) -> None:
+        """A lazy model lends its lease, which outlasts this, and after the first time its plan."""
         super().__init__(services, spec)
+        self.released = anyio.Event()
+        """Set once nothing of it is left. In quarantine, that is after it has stopped."""
+        self._lent, self._stored_plan = lent, plan
         self._resources: Resources | None = None
         self._leases: list[Reply[Lease]] = []
-        self._weights: WeightLease | None = None
         self._kernels = KernelSet(services, self)
         self._trial: Trial | None = None
         self._sequences: Sequences | None = None
@@ -76,13 +87,16 @@ class LocalExecutor(Executor):
         self._core.find_deadline = self._wakeup.deadline
         self.try_start = self._core.try_start  # type: ignore[assignment, method-assign]
         leases = await self._acquire_libraries()
-        self._weights = weights = await self._services.loader.ask(AcquireWeights())
+        self.weights = weights = self._lent or await self._services.loader.ask(AcquireWeights())
         spec, context = self.spec, self._services.context
-        self._assembly = await self.supervisor.offload(
-            partial(
-                resources.fill, lambda: Assembler(spec, leases, weights, context).load(resources)
-            )
-        )
+
+        def assemble() -> Assembly:
+            assembler = Assembler(spec, leases, weights, context)
+            if self._stored_plan:
+                return assembler.wake(self._stored_plan, resources)
+            return assembler.load(resources, to_sleep=self._lent is not None)
+
+        self._assembly = await self.supervisor.offload(partial(resources.fill, assemble))
         plan = self._assembly.plan
         self.signature = plan.signature
         # Share the libraries' bytes with the loader.
@@ -99,25 +113,25 @@ class LocalExecutor(Executor):
             self._trial = Trial(self, self._core, verdict)
             self._core.on_doubt = self._doubt
             known = self._assembly.evidence
-            if (evidence := await self._trial.try_examples(known)) and not known:
+            untried = spec.batching is None
+            if untried and (evidence := await self._trial.try_examples(known)) and not known:
                 await self.supervisor.offload(
                     partial(note_evidence, plan, context, weights, evidence)
                 )
 
     async def tear_down(self) -> None:
         if self._resources is None:
-            return
+            return self.released.set()
         if self._sequences:
             self._sequences.refuse_waiting(self.refusal)
         await self._finish_admitted(deadline := self.supervisor.deadline())
-        released = anyio.Event()
-        self.supervisor.spawn(self._release, self._resources, released)
+        self.supervisor.spawn(self._release, self._resources)
         with anyio.CancelScope(deadline=max(deadline, anyio.current_time() + 0.1)):
-            return await released.wait()
+            return await self.released.wait()
         self._core.quarantine()
         self.supervisor.events.emit(ModelQuarantined(self.spec.name, self.spec.version))
 
-    async def _release(self, resources: Resources, released: anyio.Event) -> None:
+    async def _release(self, resources: Resources) -> None:
         """Streams, then sessions, ops and memory, and only then the leases. Has no deadline."""
         name, version = self.spec.name, self.spec.version
         self._core.on_doubt = self._core.find_deadline = None
@@ -127,13 +141,18 @@ class LocalExecutor(Executor):
             await self._services.device.ask(ShutDown(resources, name, version))
             self._pending.clear()
             self.__dict__.pop("_assembly", None)
-            if weights := self._weights:
+            if self._lent:
+                await self.supervisor.wait(
+                    self.supervisor.in_thread(self._lent.unmap, patient=True)
+                )
+            elif weights := self.weights:
                 await self._services.loader.ask(ReleaseWeights(weights))
             await self._kernels.close()
             while self._leases:
                 await self._services.loader.ask(ReleaseLease(self._leases.pop().value))
-            self.supervisor.events.emit(ModelUnloaded(name, version))
-        released.set()
+            if not self._lent:
+                self.supervisor.events.emit(ModelUnloaded(name, version))
+        self.released.set()
 
     async def _acquire_libraries(self) -> list[Lease]:
         """All at once. Whichever were granted are released by the teardown, whatever happens."""
@@ -157,6 +176,14 @@ class LocalExecutor(Executor):
                 if not reply.done:
                     reply.abandon()
         return [reply.value for reply in replies]
+
+    @property
+    def plan(self) -> Plan:
+        return self._assembly.plan
+
+    @property
+    def last_used(self) -> float:
+        return self._core.last_request()
 
     def why_not_ready(self) -> str | None:
         return self.refusal or (self._resources.why_lost() if self._resources else None)
@@ -249,6 +276,12 @@ class LocalExecutor(Executor):
     def _memory_stats(self, _: GetMemoryStats, reply: Reply[MemoryStats]) -> None:
         weights = {"weight_bytes": self._resources.weight_bytes if self._resources else 0}
         reply.resolve(MemoryStats(**self._core.memory_stats() | weights))
+
+    @handles(GetOpStates)
+    def _op_states(self, _: GetOpStates, reply: Reply[OpStates]) -> None:
+        assert self._resources
+        work = partial(save_states, self.plan.stateful, self._assembly.nodes)
+        self.supervisor.in_thread(partial(self._resources.fill, work), reply)
 
     @handles(GetOverdue)
     def _overdue(self, _: GetOverdue, reply: Reply[float]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from opstage.actors.base.actor import Message
 from opstage.actors.device import GetMemoryStats
 from opstage.actors.events import BatchingStopped
+from opstage.actors.executor.op_state import OpStates
 from opstage.actors.static.messages import KernelMessage
 from opstage.device.stats import ModelStats
 from opstage.values import Outputs
@@ -55,6 +56,10 @@ class GetStats(Message[ModelStats], frozen=True):
     pass
 
 
+class GetOpStates(Message[OpStates], frozen=True):
+    pass
+
+
 class GetOverdue(Message[float], frozen=True):
     """How many seconds cancelled work has gone on for."""
 
@@ -69,6 +74,7 @@ ExecutorMessage = (
     Drain
     | GetStats
     | GetMemoryStats
+    | GetOpStates
     | GetOverdue
     | Distrust
     | KernelMessage

@@ -19,7 +19,7 @@ from opstage.loader.store.store import WeightLease
 from opstage.values import Signature
 
 _NOT_IN_KEY = frozenset(
-    "ops warmup priority max_queue max_concurrency memory_limit isolate trust timeout".split()
+    "ops warmup priority max_queue max_concurrency memory_limit isolate lazy trust timeout".split()
 )
 """The options that no plan depends on, or that the key has in another form."""
 
@@ -41,6 +41,8 @@ class Plan(msgspec.Struct, frozen=True):
     """On its batching, if it has any."""
     inferred: set[str]
     """What its ops said of their shapes. The optimiser relied on it, so it must hold."""
+    stateful: str
+    """Why its answers may depend on earlier requests, which sleep would forget. Empty if not."""
     key: str = ""
     """Empty if it is not worth caching."""
     carrying: Carrying | None = None

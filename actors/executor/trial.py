@@ -79,8 +79,9 @@ class Trial:
         """After rounds that showed nothing, so many requests are let by before the next."""
         state: Any = "proved" if verdict.kind == "proved" else "trial"
         padding: Any = "trial" if self._options.pad else "off"
-        self._become(BatchingStatus(spec.name, state, padding, verdict.output, verdict.cause))
-        if verdict.kind == "single":
+        first = BatchingStatus(spec.name, state, padding, verdict.output, verdict.cause)
+        self._become(spec.batching or first)
+        if verdict.kind == "single" and not spec.batching:
             self._announce(verdict.output, verdict.cause, False)
 
     async def try_examples(self, known: Evidence = None) -> Evidence:

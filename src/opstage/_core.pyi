@@ -425,6 +425,8 @@ class Executor:
     def memory_stats(self) -> dict[str, int]: ...
     def overdue(self) -> float:
         """Seconds since the earliest cancellation of a run that still goes on, or 0."""
+    def last_request(self) -> float:
+        """When the latest was queued, by `time.monotonic`, or 0."""
     def quarantine(self) -> None:
         """Give the slots of its running work to others."""
     def join(self) -> None:

@@ -65,6 +65,11 @@ class PinnedModel:
         return self.why_not_ready is None
 
     @property
+    def resident(self) -> bool:
+        """Whether it is in memory. A lazy model that sleeps is not, though it is ready."""
+        return self._executor.resident
+
+    @property
     def why_not_ready(self) -> str | None:
         return self._executor.why_not_ready()
 

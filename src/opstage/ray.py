@@ -36,6 +36,7 @@ class Replica:
         trust: bool | Collection[str] = False,
         threads: int | None = None,
         device: str = "cpu",
+        weight_limit: int | None = None,
         max_body_size: int = MAX_BODY_SIZE,
         max_body_memory: int = MAX_BODY_MEMORY,
     ) -> None:
@@ -52,7 +53,7 @@ class Replica:
         context: Any = ray.get_runtime_context()
         cpus = context.get_assigned_resources().get("CPU")
         self._threads = math.ceil(cpus) if threads is None and cpus else threads
-        self._trust, self._device = trust, device
+        self._trust, self._device, self._weight_limit = trust, device, weight_limit
         self._app = asgi_app(max_body_size=max_body_size, max_body_memory=max_body_memory)
         self._holder: asyncio.Task[None] | None = None
 
@@ -95,7 +96,7 @@ class Replica:
 
     async def _hold_runtime(self, loaded: asyncio.Future[Runtime]) -> None:
         """A runtime must be closed by the task that opened it, and Ray gives each call its own."""
-        async with open_runtime(threads=self._threads, device=self._device) as runtime:
+        async with open_runtime(threads=self._threads, device=self._device, weight_limit=self._weight_limit) as runtime:
             for name, package in self._packages.items():
                 options = {"trust": self._trust, **self._options.get(name, {})}
                 await runtime.load(package, name=name, **options)

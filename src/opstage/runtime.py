@@ -22,6 +22,7 @@ from opstage.actors.events import EventReader
 from opstage.actors.loader import LibraryInfo, ListLibraries
 from opstage.actors.model import ModelActor
 from opstage.actors.options import LoadOptions
+from opstage.actors.sleep.room import Room
 from opstage.actors.spec import Source, check_source
 from opstage.actors.static.selection import KernelReport, Selection
 from opstage.device.backends import check_device
@@ -39,8 +40,9 @@ MAX_THREADS = 1024
 class Runtime:
     """Made by `open_runtime`. `runtime[name]` finds a model, and iterating gives the names."""
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, weight_limit: int | None) -> None:
         self._services, self._kernels = services, Selection(services)
+        self._room = Room(services.supervisor, weight_limit)
         self._models: dict[str, Model] = {}
         self._loading: set[str] = set()
         self._suffixes = itertools.count(2)
@@ -49,6 +51,11 @@ class Runtime:
     def threads(self) -> int:
         """The runs that go side by side under load, and the threads that a lone run gets."""
         return self._services.context.settings.threads
+
+    @property
+    def resident_bytes(self) -> int:
+        """The weights in memory, with shared bytes once. This is what `weight_limit` bounds."""
+        return self._room.used
 
     @property
     def ready(self) -> bool:
@@ -72,7 +79,9 @@ class Runtime:
         checked, settings = check_source(source), LoadOptions().updated("load", options)
         stem = (isinstance(checked.graph, str) and Path(checked.graph).stem) or "model"
         name = self._free_name(stem) if name is None else self._check_name(name)
-        make = partial(ModelActor, self._services, self._kernels, name, checked, settings)
+        make = partial(
+            ModelActor, self._services, self._kernels, self._room, name, checked, settings
+        )
         model = Model(make, self._forget)
         self._loading.add(name)
         try:
@@ -158,6 +167,7 @@ async def open_runtime(
     allocator: PluggableAllocator | None = None,
     device: str | _core.Backend = "cpu",
     shutdown_timeout: float | None = 30.0,
+    weight_limit: int | None = None,
 ) -> AsyncIterator[Runtime]:
     """Open a runtime on the running event loop. Leaving the block unloads its models in order."""
     count = usable_cpus() if threads is None else whole_number("threads", threads)
@@ -165,6 +175,7 @@ async def open_runtime(
         raise ValueError(f"threads must be at most {MAX_THREADS}, got {count}")
     if not isinstance(allocator, PluggableAllocator | None):
         raise TypeError(f"allocator must be an opstage.PluggableAllocator, got {allocator!r}")
+    limit = None if weight_limit is None else whole_number("weight_limit", weight_limit)
     check_device(device)
     async with AsyncExitStack() as stack:
         try:
@@ -175,4 +186,4 @@ async def open_runtime(
             if isinstance(error, LoadError) or not is_shortage(error):
                 raise
             raise LoadError(f"cannot open a runtime: {as_answer(error)}") from error
-        yield Runtime(services)
+        yield Runtime(services, limit)

@@ -14,8 +14,9 @@ ORDER = {
     " < ops < static",
     "device": "cpus stats traces values < batching ort sequences < cuda resources < backends",
     "actors": "events options < base spec < loader pause < device < static < executor < isolation"
-    " < versions < model",
+    " < sleep < versions < model",
     "actors/isolation": "wire < host worker",
+    "actors/sleep": "room stored < sleeper",
 }
 """The parts of each package, lowest first. A part may import only from those before a "<" that is
 before it. "*" stands for all the others, which count as one part."""

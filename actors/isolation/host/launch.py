@@ -36,7 +36,7 @@ class Launch:
         self.close = weakref.finalize(self, close_all, self.descriptors)
         try:
             orders = Orders(
-                replace(spec, source=_copy(spec.source, weights), options=options),
+                replace(spec, source=stored_copy(spec.source, weights), options=options),
                 names,
                 services.context.settings,
                 services.supervisor.shutdown_timeout,
@@ -51,8 +51,10 @@ class Launch:
             raise LoadError(f"cannot keep a copy of model {spec.name!r}: {error}") from error
 
 
-def _copy(source: ModelSource, weights: WeightLease) -> ModelSource:
+def stored_copy(source: ModelSource, weights: WeightLease) -> ModelSource:
+    """The model in files that the lease keeps. A worker packs it all for itself."""
     with open_graph(source, weights) as graph:
+        weights.own_size = graph.weight_bytes
         if isinstance(stored := graph.stored(), bytes):
             return ModelSource(source.label, stored, {})
         paths = {name: str(weights.folder / name) for name in weights.kept}

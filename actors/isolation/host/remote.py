@@ -16,7 +16,7 @@ from opstage.actors.base.tasks import Tasks
 from opstage.actors.device import AskDevice, Enlist, GetMemoryStats, Services
 from opstage.actors.events import ModelUnloaded, WorkerDied, WorkerStarted
 from opstage.actors.executor.executor import Executor, Progress
-from opstage.actors.executor.messages import CloseSequence, GetStats, KeepStep, OpenSequence, Run
+from opstage.actors.executor.messages import CloseSequence, GetOpStates, GetStats, KeepStep, OpenSequence, Run
 from opstage.actors.isolation.host.budget import STEADY_AFTER, Budget
 from opstage.actors.isolation.host.connection import MAX_RERUNS, Call, Connection, Ending, Packed
 from opstage.actors.isolation.host.launch import Launch
@@ -37,7 +37,6 @@ from opstage.errors import (
     OverloadedError,
     WorkerDiedError,
 )
-from opstage.loader.store.store import WeightLease
 from opstage.options import PRIORITIES
 from opstage.values import Outputs, Signature
 
@@ -68,12 +67,12 @@ class RemoteExecutor(Executor):
         self._budget, self._replay = Budget(), Replay()
         self._restart_timeout = math.inf
         self._watched = False
+        self._last_request = 0.0
         self._finishing = anyio.Event()
         self._ended: anyio.Event | None = None
-        self._weights: WeightLease | None = None
 
     async def set_up(self) -> None:
-        self._weights = weights = await self._services.loader.ask(AcquireWeights())
+        self.weights = weights = await self._services.loader.ask(AcquireWeights())
         launch = partial(Launch, self.spec, self._services, weights)
         self._launch = await self.supervisor.offload(launch)
         self.spec, self._ended = self.spec.without_graph(), anyio.Event()
@@ -110,6 +109,7 @@ class RemoteExecutor(Executor):
 
     def start(self, request: Packed, reply: Reply[Outputs], priority: int) -> None:
         self._in_flight[priority] += 1
+        self._last_request = time.monotonic()
         self._forward(request, reply, priority)
 
     def waiting(self, priority: int) -> int:
@@ -118,10 +118,15 @@ class RemoteExecutor(Executor):
     def is_idle(self) -> bool:
         return not any(self._in_flight)
 
+    @property
+    def last_used(self) -> float:
+        return self._last_request
+
     def watch(self) -> None:
         self._watched = True
 
     @handles(OpenSequence)
+    @handles(GetOpStates)
     @handles(GetProfile)
     @handles(PrepareKernels)
     @handles(ApplyKernels)
@@ -217,9 +222,9 @@ class RemoteExecutor(Executor):
             self.tell(Progress())
 
     async def _release_weights(self) -> None:
-        if self._weights:
+        if self.weights:
             with suppress(ClosedError):
-                await self._services.loader.ask(ReleaseWeights(self._weights))
+                await self._services.loader.ask(ReleaseWeights(self.weights))
 
     async def _supervise(self, started: Reply[Signature], ended: anyio.Event) -> None:
         try:
@@ -242,7 +247,8 @@ class RemoteExecutor(Executor):
             self.fail_pending(self.refusal or "")
             await self.supervisor.wait(self.supervisor.in_thread(self._launch.close, patient=True))
             await self._release_weights()
-            self.supervisor.events.emit(ModelUnloaded(self.spec.name, self.spec.version))
+            if not self.spec.options.lazy:
+                self.supervisor.events.emit(ModelUnloaded(self.spec.name, self.spec.version))
             ended.set()
 
     async def _bring_up(self, connection: Connection, started: Reply[Signature]) -> None:

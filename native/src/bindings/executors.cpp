@@ -115,6 +115,7 @@ void bind_executors(nb::module_& module) {
       .def("memory_stats", [](Front& f) { return f.executor->memory_stats(); })
       .def("overdue",
            [](Front& f) { return f.executor->scheduler->overdue_ns(f.executor->client) / 1e9; })
+      .def("last_request", [](Front& f) { return f.executor->client.last_request / 1e9; })
       .def("quarantine", of_client(&Scheduler::quarantine))
       .def("join", [](Front& f) { without_gil([&] { f.executor->join(); }); })
       .def("attached_streams", [](Front& f) { return f.executor->attached_streams(); })

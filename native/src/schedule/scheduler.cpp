@@ -38,7 +38,7 @@ Scheduler::Scheduler(std::shared_ptr<Device> device, size_t threads)
 Scheduler::Queued Scheduler::submit(Request& request, bool will_poll, size_t max_queue) {
   Client& client = request.executor->client;
   request.tenant = &client;
-  const int64_t now = request.queued_at = now_ns();
+  const int64_t now = client.last_request = request.queued_at = now_ns();
   Lock lock(lock_);
   if (client.closed) throw Error("the executor has stopped");
   if (count_waiting(client, request.priority) >= max_queue) return Queued::no;

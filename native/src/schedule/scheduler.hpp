@@ -14,6 +14,7 @@ struct Client : Tenant {
   RunStats stats;
   alignas(64) std::atomic<bool> quick{false};  // This one may be read without the lock.
   bool closed = false;
+  int64_t last_request = 0;  // Only the thread that submits its requests uses this.
 };
 
 // Gives threads to the runs that the policy chooses, and hands finished requests back to the event

@@ -9,6 +9,7 @@ import typer
 from opstage.cli.console import printable
 from opstage.cli.options import Trust, trusted
 from opstage.errors import OpstageError
+from opstage.loader.store.cache import parse_size
 
 
 def command(
@@ -33,6 +34,13 @@ def command(
     strict: Annotated[
         bool, typer.Option("--strict", help="Do not start unless every model loads.")
     ] = False,
+    lazy: Annotated[
+        bool, typer.Option("--lazy", help="Let each model sleep until it gets a request.")
+    ] = False,
+    weight_limit: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="A worker's most weights in memory, as in 2GB."),
+    ] = None,
     threads: Annotated[
         int | None,
         typer.Option(min=1, help="A worker's most runs at a time. By default, its share of cores."),
@@ -57,6 +65,7 @@ def command(
     Examples:
       opstage serve models --port 8000
       opstage serve models --watch --trust
+      opstage serve models --lazy --weight-limit 2GB
     """
     if allow_load and (reuse_port or workers > 1):
         raise OpstageError(
@@ -84,6 +93,8 @@ def command(
         max_body_size=max_body_size,
         max_body_memory=max_body_memory,
         drain_timeout=drain_timeout,
+        lazy=lazy,
+        weight_limit=None if weight_limit is None else parse_size("--weight-limit", weight_limit),
     )
     (server if workers == 1 else supervisor).serve(settings, _announce)
 

@@ -168,6 +168,8 @@ class App:
         except errors.InvalidInputError:
             protocol.check_datatypes(inputs, model.signature)
             raise
+        except errors.LoadError as error:  # A waking failed, through no fault of the client's.
+            raise HTTPException(500, str(error)) from None
         in_json = not (wanted or (given and given.binary_data_output))
         if in_json and (text := _core.write_plain(name, outputs.version, request.id, outputs)):
             return Answer(200, text)

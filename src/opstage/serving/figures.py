@@ -15,6 +15,9 @@ from opstage.runtime import Runtime
 
 T = TypeVar("T")
 
+_AT_A_TURN = 8
+"""Models to ask in one turn of the loop, so that thousands of them hold no request up."""
+
 
 class Figures(msgspec.Struct):
     responses: dict[int, int] = {}
@@ -24,6 +27,9 @@ class Figures(msgspec.Struct):
     versions: dict[str, int] = {}
     stats: dict[str, ModelStats] = {}
     memories: dict[str, MemoryStats] = {}
+    resident: dict[str, int] = {}
+    """How many processes have each model in memory."""
+    resident_bytes: int = 0
 
     async def read(self, runtime: Runtime) -> None:
         """What has stopped is left out.
@@ -39,12 +45,15 @@ class Figures(msgspec.Struct):
             with suppress(OpstageError):
                 found[name] = await ask()
 
+        self.resident_bytes = runtime.resident_bytes
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(total)
-            for name in runtime:
-                tasks.start_soon(note, self.stats, name, runtime[name].stats)
-                tasks.start_soon(note, self.memories, name, runtime[name].memory_stats)
-                self.versions[name] = runtime[name].version
+            for count, model in enumerate([runtime[name] for name in runtime], 1):
+                tasks.start_soon(note, self.stats, name := model.name, model.stats)
+                tasks.start_soon(note, self.memories, name, model.memory_stats)
+                self.versions[name], self.resident[name] = model.version, int(model.resident)
+                if count % _AT_A_TURN == 0:
+                    await anyio.lowlevel.checkpoint()
 
     def counts(self, models: Iterable[str]) -> Self:
         """What stays true of these models once the process has gone."""
@@ -61,6 +70,8 @@ class Figures(msgspec.Struct):
             _merged(self.versions, other.versions, max),
             _merged(self.stats, other.stats, ModelStats.__add__),
             _merged(self.memories, other.memories, _sharing),
+            _merged(self.resident, other.resident, int.__add__),
+            self.resident_bytes + other.resident_bytes,
         )
 
 

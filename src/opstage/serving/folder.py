@@ -36,12 +36,14 @@ class Folder:
         path: str | os.PathLike[str],
         *,
         trust: bool | Collection[str] = False,
+        lazy: bool = False,
     ) -> None:
+        """`lazy` is for each model whose TOML file does not say."""
         self.path = Path(path).absolute()
         self.problems: dict[str, str] = {}
         """Why each model's last load failed. An earlier version of it may still serve."""
         self._runtime = runtime
-        self._trust = trust
+        self._trust, self._lazy = trust, lazy
         self._tried: dict[str, _Stamps] = {}
         """Each model's files, as they were just before its last load read them."""
         self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
@@ -64,7 +66,7 @@ class Folder:
             reading = _Reading(self.path, name, confined)
             try:
                 source, config = await anyio.to_thread.run_sync(
-                    reading.read, abandon_on_cancel=True
+                    reading.read, self._lazy, abandon_on_cancel=True
                 )
                 options = msgspec.structs.asdict(config.options) | {"trust": self._trust}
                 if name in self._runtime:
@@ -142,7 +144,7 @@ class _Reading:
         self._name = name
         self._confined = confined
 
-    def read(self) -> tuple[str, Config]:
+    def read(self, lazy: bool) -> tuple[str, Config]:
         *sources, toml = own = _own_files(self._folder, self._name)
         self.stamps = {path: _stamp(path) for path in own}
         for path in own:
@@ -153,7 +155,7 @@ class _Reading:
             raise LoadError(f"the folder has both {both}; remove or rename one")
         if self._name != readable(self._name):
             raise LoadError("its file's name is not UTF-8; rename it")
-        config = read_config(Path(toml))
+        config = read_config(Path(toml), lazy)
         for library in config.options.libraries:
             for listed in (library.path, *library.deps):
                 self._note(os.fsdecode(listed))

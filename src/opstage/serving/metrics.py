@@ -34,6 +34,7 @@ class _Scrape(Collector):
             figures.stats,
         )
         self.memory, self.memories = figures.memory, figures.memories
+        self.resident, self.resident_bytes = figures.resident, figures.resident_bytes
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()
@@ -41,6 +42,7 @@ class _Scrape(Collector):
         for key, text in ("queue_depth", "Requests that wait"), ("running", "Runs in progress"):
             yield _gauge(key, text, {name: getattr(s, key) for name, s in self.stats.items()})
         yield from self._histograms()
+        yield from self._sleep()
         for key, text in _MEMORY.items():
             values = {name: getattr(memory, key) for name, memory in self.memories.items()}
             yield _gauge(f"model_{key}", text, values)
@@ -58,6 +60,20 @@ class _Scrape(Collector):
             family.add_metric([name, outcome], getattr(stats, outcome))
         yield family
 
+    def _sleep(self) -> Iterator[Metric]:
+        yield _gauge("model_resident", "The processes that have it in memory", self.resident)
+        text = "The weights in memory, with shared bytes once in each process"
+        yield GaugeMetricFamily("opstage_resident_bytes", text, self.resident_bytes)
+        sleeps = CounterMetricFamily("opstage_sleeps", "Times it went to sleep", labels=["model"])
+        text = "How long each waking took"
+        wakes = HistogramMetricFamily("opstage_wake_seconds", text, labels=["model"])
+        for name, stats in self.stats.items():
+            if (latency := stats.wake_latency).count:
+                sleeps.add_metric([name], stats.sleeps)
+                buckets = _buckets(latency.bounds, itertools.accumulate(latency.counts))
+                wakes.add_metric([name], buckets, latency.total)
+        yield from (sleeps, wakes)
+
     def _histograms(self) -> Iterator[Metric]:
         queue, run, rows = (
             HistogramMetricFamily(f"opstage_{key}", text, labels=["model"])
@@ -73,6 +89,8 @@ class _Scrape(Collector):
             labels=["model", "priority"],
         )
         for name, stats in self.stats.items():
+            if not (self.resident.get(name, True) or stats.run_latency.count):
+                continue  # Thousands may never have woken.
             waits = stats.queue_latency_by_priority.items()
             for family, labels, latency in (
                 (queue, [name], stats.queue_latency),
