@@ -36,7 +36,7 @@ def main(argv):
 
 
 def in_new_process(function, *arguments, cache="off"):
-    command = [sys.executable, "-m", __spec__.name, function.__name__, *map(str, arguments)]
+    command = [sys.executable, "-m", function.__module__, function.__name__, *map(str, arguments)]
     environment = os.environ | {"OPSTAGE_CACHE": str(cache), "ORT_DISABLE_TELEMETRY": "1"}
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
 

@@ -1,9 +1,10 @@
-"""Mix loads, runs, cancellations, swaps, unloads and more, and look for wrong answers, hangs and
+"""Mix loads, runs, cancellations, swaps, sleep and more, and look for wrong answers, hangs and
 leaks. The seed fixes the operations and their order; the machine decides how they interleave."""
 
 import argparse
 import faulthandler
 import math
+import os
 import tempfile
 import time
 import traceback
@@ -11,6 +12,7 @@ from array import array
 from collections import Counter, defaultdict
 from pathlib import Path
 from random import Random
+from unittest.mock import patch
 
 import anyio
 import numpy as np
@@ -20,7 +22,8 @@ from bench import harness
 from bench.stress_checks import Order, drains, held_by, held_by_process, logged_errors
 from bench.stress_http import endpoint
 from bench.stress_models import Pantry
-from bench.stress_operations import Operations, WrongAnswerError
+from bench.stress_operations import WrongAnswerError
+from bench.stress_sleep import WEIGHT_LIMIT, WithSleep
 
 MIX = {
     "cancel": (30_000, 300),
@@ -32,6 +35,10 @@ MIX = {
     "load": (400, 12),
     "unload": (400, 12),
     "reselect": (150, 6),
+    "doze": (1_500, 120),
+    "doze_in_sequence": (300, 30),
+    "swap_sleeper": (50, 6),
+    "prune": (100, 8),
     "kill": (8, 1),
     "crash": (8, 1),
 }
@@ -105,15 +112,20 @@ class Stress:
 
         await _wake_the_loop()
         before = held_by_process()
-        with logged_errors(self.fault):
+        with (
+            logged_errors(self.fault),
+            patch.dict(os.environ, OPSTAGE_CACHE=str(self._pantry.cache)),
+        ):
             async with (
-                opstage.open_runtime(threads=threads, shutdown_timeout=PATIENCE) as runtime,
+                opstage.open_runtime(
+                    threads=threads, shutdown_timeout=PATIENCE, weight_limit=WEIGHT_LIMIT
+                ) as runtime,
                 anyio.create_task_group() as tasks,
                 runtime.events() as events,
             ):
                 tasks.start_soon(self.order.follow, events)
                 async with endpoint(runtime) as post:
-                    await self._mix(Operations(runtime, self._pantry, post, self.order))
+                    await self._mix(WithSleep(runtime, self._pantry, post, self.order))
                 await drains(left_in_runtime, self.fault, LINGER)
             await drains(left_in_process, self.fault, LINGER)
 
@@ -179,6 +191,7 @@ def report(run):
     print(
         f"{seen[events.ModelUnloaded]:,} shutdowns, {seen[events.StreamCreated]:,} streams, "
         f"{seen[events.LibraryLoaded]:,} library loads, {seen[events.WorkerDied]:,} worker deaths, "
+        f"{seen[events.ModelSlept]:,} sleeps, "
         f"{run.kernel_answers:,} answers by a static kernel"
     )
     for kind, detail in run.faults[:MAX_FAULTS]:

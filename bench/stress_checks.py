@@ -20,7 +20,13 @@ _MAY_FOLLOW = {
     events.StreamUnbound: {events.StreamSynchronized},
     events.StreamDestroyed: {events.StreamSynchronized, events.StreamUnbound},
 }
-_TROUBLE = events.ActorFailed, events.EventsDropped, events.ModelQuarantined, events.StreamFailed
+_TROUBLE = (
+    events.ActorFailed,
+    events.ModelWakeFailed,
+    events.EventsDropped,
+    events.ModelQuarantined,
+    events.StreamFailed,
+)
 
 
 @dataclass
@@ -31,6 +37,8 @@ class _Life:
     """The last event of each stream that has not been destroyed."""
     bound: set = field(default_factory=set)
     released: bool = False
+    awake: bool = False
+    """Whether a lazy one has woken, and has not released its memory since."""
 
 
 class Order:
@@ -44,6 +52,8 @@ class Order:
         and may overlap the first, so only the order within each stream can be told."""
         self.in_doubt = set()
         """Isolated versions whose worker is not ready. It reports nothing if it is killed now."""
+        self.lazy = set()
+        """The names of models that may sleep, so that a version has one executor after another."""
         self._lives = defaultdict(_Life)
         self._libraries = set()
 
@@ -77,13 +87,18 @@ class Order:
             case events.WorkerDied():
                 self._lives[key] = _Life()
                 self.in_doubt.add(key)
+            case events.ModelWoke() | events.ModelSlept() if alone:
+                early, life.awake = life.awake, isinstance(event, events.ModelWoke)
+                if early:
+                    return "before the memory of its last waking was released"
             case events.MemoryReleased():
-                life.released = True
+                life.released, life.awake = key[0] not in self.lazy, False
                 if life.streams and alone:
                     return "before its streams were destroyed"
             case events.ModelUnloaded() if alone:
                 del self._lives[key]
-                if key not in self.in_doubt and (life.streams or not life.released):
+                released = not life.awake if key[0] in self.lazy else life.released
+                if key not in self.in_doubt and (life.streams or not released):
                     return "before its streams and memory were released"
 
     def _advance_stream(self, life, event, alone):
@@ -111,6 +126,7 @@ async def held_by(runtime):
     return {
         "leases": await runtime.libraries(),
         "bytes": memory.allocated_bytes + memory.reserved_bytes + memory.weight_bytes,
+        "room": runtime.resident_bytes,
     }
 
 
@@ -125,7 +141,7 @@ def held_by_process():
         "descriptors": descriptors,
         "threads": set(os.listdir("/proc/self/task")),
         "processes": children(),
-        "mappings": set(re.findall(r"\d+ +/memfd:.*", maps)),
+        "mappings": set(re.findall(r"\d+ +/(?:memfd:.*|.*/[0-9a-f]{64}-[0-9a-f]{16}.*)", maps)),
     }
 
 

@@ -16,6 +16,7 @@ SOURCE = Path(__file__).with_name("stress_op.cpp")
 BATCHING = opstage.Batching(max_size=8, row_wise=["demo::Sign"])
 BUILDS = 1, 2
 PYTHON = 3
+BALLAST = 64 << 10
 PACKED = 100
 """What the op adds to its mark when it gets its state from a package."""
 SPECIALIZED = BUILDS[0]
@@ -55,6 +56,14 @@ def graph(serial):
         }}""").SerializeToString()
 
 
+def with_ballast(source):
+    """The same model, with `BALLAST` more bytes of weights."""
+    model = onnx.load_from_string(source)
+    ballast = onnx.numpy_helper.from_array(np.ones(BALLAST, np.uint8), "ballast")
+    model.graph.initializer.append(ballast)
+    return model.SerializeToString()
+
+
 def rows(ticket, count=1, mode=Mode.PLAIN):
     return np.array([(ticket + row, int(mode), 0, 0) for row in range(count)], np.float32)
 
@@ -76,6 +85,8 @@ class Pantry:
         self.packages = {n: Path(folder, f"{n}.opstage") for n in BUILDS}
         self.kernels, self.no_kernels = Path(folder, "kernels"), Path(folder, "empty")
         self.no_kernels.mkdir()
+        self.cache = Path(folder, "cache")
+        """For the runs, which prune it. The libraries are in the usual one."""
         anyio.run(self._stock, Path(folder, "profile.json"))
 
     async def _stock(self, profile):

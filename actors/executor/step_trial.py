@@ -38,10 +38,9 @@ class StepTrial:
         self._joined = self._padded = 0
         state = "proved" if verdict.kind == "proved" else "trial"
         padding = "trial" if pads else "off"
-        self._become(
-            BatchingStatus(executor.spec.name, state, padding, verdict.output, verdict.cause)  # type: ignore[arg-type]
-        )
-        if verdict.kind == "single":
+        first = BatchingStatus(executor.spec.name, state, padding, verdict.output, verdict.cause)  # type: ignore[arg-type]
+        self._become(executor.spec.batching or first)
+        if verdict.kind == "single" and not executor.spec.batching:
             self._announce(verdict.output, verdict.cause, False)
 
     def review(

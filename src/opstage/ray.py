@@ -96,7 +96,9 @@ class Replica:
 
     async def _hold_runtime(self, loaded: asyncio.Future[Runtime]) -> None:
         """A runtime must be closed by the task that opened it, and Ray gives each call its own."""
-        async with open_runtime(threads=self._threads, device=self._device, weight_limit=self._weight_limit) as runtime:
+        async with open_runtime(
+            threads=self._threads, device=self._device, weight_limit=self._weight_limit
+        ) as runtime:
             for name, package in self._packages.items():
                 options = {"trust": self._trust, **self._options.get(name, {})}
                 await runtime.load(package, name=name, **options)

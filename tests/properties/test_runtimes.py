@@ -11,7 +11,19 @@ from hypothesis import strategies as st
 
 import opstage
 from bench import stress_checks
-from bench.stress_models import BUILDS, PYTHON, SOURCE, Mode, Sign, graph, rows
+from bench.stress_models import (
+    BALLAST,
+    BATCHING,
+    BUILDS,
+    PACKED,
+    PYTHON,
+    SOURCE,
+    Mode,
+    Sign,
+    graph,
+    rows,
+    with_ballast,
+)
 from opstage.actors.base.actor import MAX_RESTARTS, Message
 from tests.properties.simulation import for_all, play, scripts, threads_as_tasks, turns
 
@@ -19,6 +31,7 @@ RECIPES = st.fixed_dictionaries(
     {
         "signature": st.sampled_from([*BUILDS, PYTHON]),
         "batching": st.sampled_from([None, opstage.Batching(max_size=2)]),
+        "lazy": st.booleans(),
         "max_queue": st.sampled_from([1, 1024]),
         "warmup": st.sampled_from([None, None, Mode.BACKGROUND, Mode.FAIL]),
     }
@@ -124,6 +137,7 @@ class Scene:
             return {
                 "leases": await self.runtime.libraries(),
                 "bytes": memory.allocated_bytes + memory.weight_bytes,
+                "room": self.runtime.resident_bytes,
                 "streams": self.order.unfinished(),
             }
 
@@ -138,10 +152,15 @@ class Scene:
         serial, warmup = next(self._numbers), recipe["warmup"]
         options |= recipe | {"warmup": warmup and {"x": rows(0, 1, warmup)}}
         signature = options.pop("signature")
+        source, mark = graph(serial), signature
+        if recipe["lazy"]:  # There is room for one of these, and its op wakes from what it saved.
+            source, mark = with_ballast(source), signature + PACKED * (signature != PYTHON)
+            options["batching"] = BATCHING
+            self.order.lazy.add(key()[0])
         if warmup is not Mode.FAIL:
-            self._signatures[serial] = signature
+            self._signatures[serial] = mark
         try:
-            result = await call(graph(serial), ops=[op(signature)], **options)
+            result = await call(source, ops=[op(signature)], **options)
         except BaseException as error:
             self.order.shared.add(key())
             if warmup is Mode.FAIL and isinstance(error, opstage.LoadError):
@@ -165,10 +184,13 @@ async def rehearse(first, plan, delays, threads, close_after=None):
         op(signature)
     with threads_as_tasks(turns, delays), trio.fail_after(60):
         async with trio.open_nursery() as outside:  # noqa: SIM117
-            async with opstage.open_runtime(threads=threads, shutdown_timeout=20) as runtime:
+            async with opstage.open_runtime(
+                threads=threads, shutdown_timeout=20, weight_limit=BALLAST * 3 // 2
+            ) as runtime:
                 scene = Scene(runtime)
                 await outside.start(follow, scene)
-                await scene.load(None, options)
+                for _ in range(3 if first["lazy"] else 1):  # Lazy ones must take turns.
+                    await scene.load(None, options)
                 if close_after is None:
                     await play(plan, scene.perform)
                     await scene.end()

@@ -36,6 +36,8 @@ async def test_a_short_run_finds_no_fault(pantry):
     assert len(run.ends) == stress.QUICK
     assert all(run.outcomes[kind]["done"] for kind in ("run", "pin", "http", "load", "swap"))
     assert run.outcomes["cancel"]["cancelled"] and run.outcomes["fail"]["failed"]
+    assert all(run.outcomes[kind]["done"] for kind in ("doze", "doze_in_sequence", "prune"))
+    assert run.order.seen[events.ModelSlept]
     assert run.order.seen[events.WorkerDied] and run.order.seen[events.StreamDestroyed]
 
 

@@ -16,7 +16,14 @@ from opstage.actors.base.tasks import Tasks
 from opstage.actors.device import AskDevice, Enlist, GetMemoryStats, Services
 from opstage.actors.events import ModelUnloaded, WorkerDied, WorkerStarted
 from opstage.actors.executor.executor import Executor, Progress
-from opstage.actors.executor.messages import CloseSequence, GetOpStates, GetStats, KeepStep, OpenSequence, Run
+from opstage.actors.executor.messages import (
+    CloseSequence,
+    GetOpStates,
+    GetStats,
+    KeepStep,
+    OpenSequence,
+    Run,
+)
 from opstage.actors.isolation.host.budget import STEADY_AFTER, Budget
 from opstage.actors.isolation.host.connection import MAX_RERUNS, Call, Connection, Ending, Packed
 from opstage.actors.isolation.host.launch import Launch

@@ -35,7 +35,7 @@ _KEYS = [*(key for key in LoadOptions.__struct_fields__ if key != "trust"), "all
 def read_config(path: Path, lazy: bool = False) -> Config:
     """The defaults, if there is no such file. Paths in it are relative to its folder. Blocks."""
     try:
-        given = {"lazy": lazy} | _check_keys(_read(path), _KEYS, "")
+        given = _check_keys({"lazy": lazy, **_read(path)}, _KEYS, "")
         allow_breaking = _convert(given.pop("allow_breaking", False), bool, "allow_breaking")
         ops = _convert(given.get("ops", []), list[str | dict[str, Any]], "ops")
         given["ops"] = [_library(entry, path.parent) for entry in ops]

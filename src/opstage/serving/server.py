@@ -113,9 +113,13 @@ class Server:
         """`control` runs alongside, to call `stop`. The server is ready once `loaded` returns."""
         settings, app = self._settings, self.app
         app.loading = loading = anyio.Event()
-        async with open_runtime(threads=settings.threads, device=settings.device, weight_limit=settings.weight_limit) as runtime:
+        async with open_runtime(
+            threads=settings.threads, device=settings.device, weight_limit=settings.weight_limit
+        ) as runtime:
             app.runtime = runtime
-            app.folder = folder = Folder(runtime, settings.folder, trust=settings.trust, lazy=settings.lazy)
+            app.folder = folder = Folder(
+                runtime, settings.folder, trust=settings.trust, lazy=settings.lazy
+            )
             async with anyio.create_task_group() as group:
                 with self._scope:
                     async with http_server(app, listener, settings.drain_timeout) as adopt:

@@ -4,9 +4,12 @@ import anyio
 import pytest
 
 import opstage
-from bench.stress_models import BATCHING, PACKED, SPECIALIZED, Pantry, graph, rows
+from bench.stress_models import BATCHING, PACKED, SPECIALIZED, Pantry, graph, rows, with_ballast
 from opstage import events
+from opstage.actors.sleep import room
 from tests.actors.sleep.tenants import MATRIX, X, answers, room_for, tenant
+from tests.crowd import row, value_of
+from tests.sequences.models import PLAIN_SUM, SUM
 from tests.support import build, model_of
 
 COUNTER = """
@@ -99,6 +102,22 @@ async def test_what_the_trial_found_survives_and_is_said_once(isolate):
             await crowd_out(runtime)
             assert (model.resident, (await model.stats()).batching) == (False, found)
         assert sum([isinstance(event, events.BatchingStopped) async for event in reader]) == 1
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+async def test_a_sequence_wakes_it_and_keeps_it_awake_between_steps(isolate, monkeypatch):
+    monkeypatch.setattr(room, "PIN_PATIENCE", 0.02)
+    options = {"state": SUM, "batching": opstage.Batching(), "lazy": True, "isolate": isolate}
+    async with opstage.open_runtime(weight_limit=room_for(1)) as runtime:
+        model = await runtime.load(with_ballast(PLAIN_SUM), **options)
+        async with model.sequence() as sequence:
+            first = value_of(await sequence.run(row(2)))
+            with pytest.raises(opstage.OverloadedError, match="pins or sequences"):
+                await crowd_out(runtime)
+            assert value_of(await sequence.run(row(2))) == 2 * first != 0
+        await crowd_out(runtime)
+        stats = await model.stats()
+        assert (model.resident, stats.completed, stats.sequences) == (False, 2, 0)
 
 
 async def test_a_model_wakes_with_the_static_kernels_that_are_selected_now(tmp_path):
