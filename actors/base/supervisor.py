@@ -253,6 +253,7 @@ class Supervisor:
             return started.resolve(result)
         await self.stop(actor)
         started.reject(failure or ClosedError(actor.refusal))
+        del failure  # Its traceback has this frame, and the cycle would keep a failed op's tensors.
 
     async def _tear_down(self, actor: Actor) -> None:
         try:
