@@ -86,6 +86,7 @@ LIMITS = {
     "The nesting of a model's protobuf messages": "loader.graph.wire._MAX_DEPTH",
     "The [cache](cache.md)": "loader.store.cache.DEFAULT_LIMIT",
     "Mappings of stored tensors in a process": "_core.MOST_MAPPED",
+    "A waking's wait for room that pins hold": "actors.sleep.room.PIN_PATIENCE",
     "Packing": default(opstage.pack, "timeout"),
     "A package's entries": "loader.packages.manifest.MAX_ENTRIES",
     "A package's manifest; its zip directory": "loader.packages.manifest.MAX_INDEX_BYTES",

@@ -88,7 +88,8 @@ async def test_what_a_row_wise_op_prepared_survives_and_its_library_and_worker_g
 
 
 @pytest.mark.parametrize("isolate", [False, True])
-async def test_what_the_trial_found_survives_and_is_said_once(isolate):
+async def test_what_the_trial_found_survives_and_is_said_once(isolate, monkeypatch):
+    monkeypatch.setenv("OPSTAGE_CACHE", "off")
     mixes = model_of("""g (float[n, m] x) => (float[n] y) <int64[1] axes = {1}> {
         y = ReduceMean<keepdims = 0>(x, axes) }""")
     options = {"batching": opstage.Batching(pad="m"), "lazy": True, "isolate": isolate}
