@@ -21,6 +21,7 @@ import os
 import platform
 import re
 import statistics
+import subprocess
 import sys
 import time
 from functools import cache, partial
@@ -199,6 +200,17 @@ def minilm(file="onnx/model.onnx"):
     from huggingface_hub import hf_hub_download
 
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", file)
+
+
+def silero():
+    """The path of Silero VAD, from its makers' package. Installing that would bring PyTorch."""
+    folder = Path(__file__).parents[1] / "build" / "silero"
+    if not (path := folder / "silero_vad/data/silero_vad.onnx").exists():
+        install = "-m pip install --quiet --disable-pip-version-check --no-deps silero-vad~=6.0"
+        subprocess.run(
+            [sys.executable, *install.split(), "--upgrade", "--target", folder], check=True
+        )
+    return str(path)
 
 
 @cache

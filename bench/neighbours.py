@@ -103,7 +103,7 @@ async def compare_beside(title, contenders, every, callers, options):
 
 
 async def voice(options):
-    silero = hf_hub_download("onnx-community/silero-vad", "onnx/model.onnx")
+    silero = harness.silero()
     whisper = hf_hub_download("Xenova/whisper-tiny", "onnx/encoder_model.onnx")
     random, wanted = np.random.default_rng(0), ["last_hidden_state"]
     frame = {

@@ -38,6 +38,8 @@ _OTHER_FORMATS = {
 }
 
 _scratch: set[Path] = set()
+_spent: set[Path] = set()
+"""Those to remove. That takes descriptors, so one may have to wait for the next to end."""
 os.register_at_fork(after_in_child=_scratch.clear)  # They are the parent's to remove.
 
 
@@ -160,10 +162,12 @@ def scratch_folder(parent: StrPath | None = None) -> Iterator[Path]:
         folder.mkdir(0o700)
         yield folder
     finally:
-        if folder in _scratch:
-            shutil.rmtree(folder, ignore_errors=True)
-            if not os.path.lexists(folder):  # That takes descriptors, and there may be none now.
-                _scratch.discard(folder)
+        _spent.add(folder)
+        for each in _scratch & _spent:
+            shutil.rmtree(each, ignore_errors=True)
+            if not os.path.lexists(each):
+                _scratch.discard(each)
+                _spent.discard(each)
 
 
 @atexit.register

@@ -153,7 +153,8 @@ class Supervisor:
             try:
                 value = function()
             except BaseException as error:
-                self.wakeup.post(partial(settle, answer.reject, error))
+                failure = as_answer(error) if reply and isinstance(error, Exception) else error
+                self.wakeup.post(partial(settle, answer.reject, failure))
             else:
                 self.wakeup.post(partial(settle, answer.resolve, value))
 

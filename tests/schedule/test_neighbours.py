@@ -1,6 +1,7 @@
 """Priorities, deadlines and slots, through real models in this process and in a worker."""
 
 import json
+import time
 
 import anyio
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import opstage
 from tests.actors.isolation.worker_ops import do, entered, load_do
 from tests.crowd import ROWS, Spy, open_crowd, queued, row, value_of
-from tests.support import NEG, X
+from tests.support import NEG, X, model_of
 
 both = pytest.mark.parametrize("isolate", [False, pytest.param(True, marks=pytest.mark.trio_only)])
 
@@ -157,3 +158,21 @@ async def test_a_bad_priority_or_timeout_is_named(options, error):
             await runtime.load(NEG, **options)
         with pytest.raises(error, match=next(iter(options))):
             await (await runtime.load(NEG)).run({"x": X}, **options)
+
+
+async def test_a_low_run_yields_to_a_high_one_between_nodes_and_still_gets_to_its_end():
+    nodes = " ".join(f"t{n + 1} = Sin(t{n})" for n in range(3))
+    chain = model_of(f"""g (float[n, 1] x) => (float[n, 1] y, float[n, 1] t3)
+        {{ t0 = demo.Spy(x) {nodes} y = Identity(t1) }}""")
+    low, high = Spy(held=True), Spy(held=True)
+    async with opstage.open_runtime(threads=1) as runtime, open_crowd(low, high) as crowd:
+        bulk = await runtime.load(chain, ops=[low.op], priority="low")
+        urgent = await runtime.load(ROWS, ops=[high.op], priority="high")
+        call = await crowd.start(bulk.run, row(0))
+        await low.entered()
+        await crowd.start(urgent.run, row(1))
+        await high.entered()
+        released = time.monotonic()
+        low.release()
+        assert (value_of(await call.wait()), high.inside) == (0, 1)
+        assert time.monotonic() - released >= 0.04

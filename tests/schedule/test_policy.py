@@ -131,6 +131,11 @@ def test_a_long_run_keeps_every_thread_beside_brief_ones(play):
     assert [run.threads for run in story.runs] == [2, 2, 1, 2]
 
 
+def test_a_high_request_has_every_thread_beside_low_ones(play):
+    story = play(2, [Model(10)], [Call(0, priority=LOW)] * 9 + [Call(15, priority=HIGH)], [Call(0)])
+    assert [run.threads for run in story.runs if run.calls == [9]] == [2]
+
+
 @pytest.mark.parametrize("known", [True, False])
 def test_a_short_request_starts_beside_long_runs(play, known):
     calls = [Call(0)] * 6 + [Call(20 + 32 * n, model=1) for n in range(10)]

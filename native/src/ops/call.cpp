@@ -36,12 +36,14 @@ Call::Call(Node& node, const std::vector<int>& output_types, bool on_gpu, Job& j
 void Call::run() {
   kernel = node_.observe(inputs_);
   node_.enter(job_);
+  job_.inside_op = true;
   attempt(main_stream(), [this] { node_.execute(*this); });
   try {
     join(nullptr);
   } catch (...) {
     fail(current_error());
   }
+  job_.inside_op = false;
   node_.leave();
   throw_if_failed();
   if (cancelled()) throw cancellation();  // The op may have stopped halfway.

@@ -64,6 +64,8 @@ bool discharge(void* data) {
 
 void* allocate(OrtAllocator*, size_t size) {
   if (Job* job = Job::current) {
+    // ONNX Runtime has no hook between nodes, but nearly every node begins by coming here.
+    if (job->passed && !job->inside_op) job->executor->scheduler->yield(*job);
     // Some kernels ask for scratch inside a parallel loop, whose other threads would crash if this
     // one unwound. So a refused wide run is lent what could be that, until its node ends.
     void* data = charge(*job, size, false);

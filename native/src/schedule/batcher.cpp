@@ -88,7 +88,7 @@ void Batcher::complete(Request& request, const Batch& batch) try {
   bool check = request.tenant->joining < (padded ? Joining::padded : Joining::equal_lengths);
   if (checks && (padded || !proved_)) {
     const uint64_t number = ++unproved_answers_;
-    check |= number <= kCheckFirst || number % kCheckEvery == 0;
+    check |= number <= (proved_ ? kCheckFirstPadded : kCheckFirst) || number % kCheckEvery == 0;
   }
   for (const Output& output : request.outputs) {
     if (output.target && !check) check_fits(request.executor->graph(), output, output.value.shape);

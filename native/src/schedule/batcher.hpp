@@ -11,7 +11,8 @@ namespace opstage {
 class Batcher {
  public:
   // Of the answers that rest on a trial, all of the first are checked, and then one in so many.
-  static constexpr uint64_t kCheckFirst = 32, kCheckEvery = 256;
+  // Each check is a run, so there are fewer at first where only the padding is unproved.
+  static constexpr uint64_t kCheckFirst = 32, kCheckFirstPadded = 8, kCheckEvery = 256;
 
   Batcher(Layout layout, bool proved) : layout(std::move(layout)), proved_(proved) {}
 

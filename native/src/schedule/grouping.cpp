@@ -24,7 +24,7 @@ struct Length {
   int64_t length, rows;
 };
 
-bool may_pad(int64_t length, int64_t to) { return to <= 2 * length + 16; }
+bool may_pad(int64_t length, int64_t to) { return to <= most_padded(length); }
 
 void find_mates(Ticket& first, const Room& room, std::vector<Ticket*>& mates) {
   const Tenant& tenant = *first.tenant;

@@ -13,6 +13,8 @@ struct Room {
 // The time that a run of this cost must have left, to be answered before a deadline.
 inline int64_t time_needed(int64_t cost) { return cost + cost / 4 + 500'000; }
 
+inline int64_t most_padded(int64_t length) { return 2 * length + 16; }
+
 // Whether it runs a part at a time, between other requests.
 inline bool is_split(const Ticket& ticket) {
   const Tenant& tenant = *ticket.tenant;

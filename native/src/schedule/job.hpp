@@ -41,11 +41,13 @@ struct Job : Plan {
   std::optional<Error> refusal;  // Why our allocator refused the engine.
   bool in_wide_session = false;  // Even a narrow run is, until the model has a narrow session.
   std::atomic<bool> cancelled{false};
+  std::atomic<bool> passed{false};  // Another run has started that it may have to yield to.
+  bool inside_op = false;           // A user's code may hold any lock, so it does not yield there.
   std::vector<std::shared_ptr<Block>> uploads;  // What the GPU may read until the run has ended.
 
   // The scheduler's, under its lock.
   Lane* lane = nullptr;
-  int64_t cancelled_at = 0;
+  int64_t cancelled_at = 0, next_yield_at = 0;
 };
 
 // A model as the engine has loaded it. Any number of threads may run it at once.

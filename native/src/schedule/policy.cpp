@@ -46,6 +46,13 @@ int64_t cost_of(const Ticket& ticket) {
   return tenant.costs.estimate(split ? ticket.size / ticket.rows * tenant.most_rows : ticket.size);
 }
 
+// One that could be padded to that size does better to wait for a batch.
+bool is_much_smaller(const Ticket& ticket, int64_t size) {
+  const bool pads = ticket.key && ticket.tenant->joining == Tenant::Joining::padded;
+  if (pads && size <= ticket.size / ticket.length * most_padded(ticket.length)) return false;
+  return ticket.size <= size / kRatio;
+}
+
 template <class Visit>
 void each_head(const Flow& flow, Visit visit) {
   for (unsigned left = flow.occupied; left; left &= left - 1) {
@@ -150,7 +157,8 @@ Ticket* Policy::head(const Flow& flow, const Limit& limit) const {
     if (!smallest) smallest = &ticket;
     if (!first || ticket.due < first->due) first = &ticket;
   });
-  if (first == smallest || flow.credit < 0) return first;
+  if (first == smallest || flow.credit < 0 || !is_much_smaller(*smallest, first->size))
+    return first;
   const int64_t cost = cost_of(*first);
   return cost >= kLongNs && kRatio * cost_of(*smallest) <= cost ? smallest : first;
 }
@@ -184,7 +192,7 @@ bool Policy::fits(const Ticket& ticket, const Limit& limit) const {
 size_t Policy::equals_running(const Ticket& ticket) const {
   return std::ranges::count_if(running_, [&](const Plan* plan) {
     if (plan->tenant != ticket.tenant || plan->priority > ticket.priority) return false;
-    return plan->priority < ticket.priority || plan->largest / kRatio < ticket.size;
+    return plan->priority < ticket.priority || !is_much_smaller(ticket, plan->largest);
   });
 }
 
@@ -254,16 +262,19 @@ void Policy::start(Ticket& first, const Limit& limit, int64_t now, Plan& plan) {
 }
 
 // Runs side by side on a thread each give the most answers, and a lone run is soonest on all.
+// Lower priorities do not count, since they will yield.
 void Policy::choose_threads(Plan& plan, int64_t now) const {
-  bool alone = queued_ == 0, among_equals = !alone;
+  auto rival = [&](const Flow* flow) { return flow->any().priority <= plan.priority; };
+  bool alone = std::ranges::none_of(flows_, rival), among_equals = !alone;
   for (const Plan* other : running_) {
+    if (other->priority > plan.priority) continue;
     const bool brief = other->expected && kRatio * other->expected <= plan.expected;
     if (!holds_slot(*other) || brief) continue;
     alone = false;
     among_equals |= kRatio * plan.expected > other->expected || !plan.expected;
   }
   plan.crowded = among_equals && (plan.expected >= kBriefNs || !plan.expected);
-  plan.threads = alone && now >= calm_at_ ? threads_ : 1;
+  plan.threads = alone && now >= calm_at_[plan.priority] ? threads_ : 1;
 }
 
 void Policy::finish(Plan& plan, int64_t now, bool complete) {
@@ -278,7 +289,7 @@ void Policy::finish(Plan& plan, int64_t now, bool complete) {
   Flow& flow = tenant.flows[plan.priority];
   flow.served += (took - (plan.expected ? plan.expected : kGuessNs)) / kWeights[plan.priority];
   if (queued_ == flow.waiting) virtual_time_ = std::max(virtual_time_, flow.served);
-  if (plan.crowded) calm_at_ = now + kCalmNs;
+  if (plan.crowded) std::fill(calm_at_.begin() + plan.priority, calm_at_.end(), now + kCalmNs);
 }
 
 void Policy::set_aside(Plan& plan, bool aside) {
@@ -286,6 +297,20 @@ void Policy::set_aside(Plan& plan, bool aside) {
   plan.aside = aside;
   busy_ += holds_slot(plan);
   plan.tenant->aside += aside ? 1 : -1;
+}
+
+bool Policy::should_yield(const Plan& plan, int64_t now) const {
+  const int64_t span = std::max(plan.expected, now - plan.started);
+  size_t wanted = plan.threads;
+  bool passed = false;
+  for (const Plan* other : running_) {
+    if (other == &plan || !holds_slot(*other) || other->yielding) continue;
+    const int64_t its_span = std::max(other->expected, now - other->started);
+    wanted += other->threads;
+    passed |= other->priority == plan.priority ? span >= kLongNs && kRatio * its_span <= span
+                                               : other->priority < plan.priority;
+  }
+  return passed && wanted > threads_;
 }
 
 void Policy::quarantine(Tenant& tenant) {

@@ -14,7 +14,7 @@ namespace opstage {
 //            goes first, unless a deadline is near or a request is much cheaper.
 // Slots      A run starts when fewer than `threads` others hold it up. Runs of a lower priority,
 // and
-//            runs that are much longer, do not: it starts beside them.
+//            runs that are much longer, do not: it starts beside them, and they yield to it.
 // Deadlines  While others wait, a request that would be late, or would make another late, is
 //            shelved. It still runs if a slot falls idle in time, or if its caller waits on.
 class Policy {
@@ -33,6 +33,8 @@ class Policy {
   void finish(Plan& plan, int64_t now, bool complete);
   // While a run only waits for an op, it holds no slot, and its model starts no other.
   void set_aside(Plan& plan, bool aside);
+  // Whether a run should wait between two nodes, for one that has started beside it.
+  bool should_yield(const Plan& plan, int64_t now) const;
   void quarantine(Tenant& tenant);
 
   bool may_start(const Ticket& ticket, int64_t now) const;
@@ -73,7 +75,7 @@ class Policy {
   size_t queued_ = 0;
   size_t busy_ = 0;  // Runs that hold a slot.
   double virtual_time_ = 0;
-  int64_t calm_at_ = 0;
+  std::array<int64_t, kPriorities> calm_at_{};
   mutable std::vector<int64_t> each_, total_;  // Room for `limit` to sort in.
 };
 

@@ -18,6 +18,9 @@ constexpr int64_t kShortestRestNs = 250'000, kLongestRestNs = 64'000'000, kCrowd
 // How often the policy is asked again, while time alone may change its answer.
 constexpr std::chrono::milliseconds kTick{4};
 
+// The longest that a run yields at once. It then runs for a quarter as long, so it always gets on.
+constexpr std::chrono::milliseconds kLongestYield{40};
+
 const std::string kQueued[kPriorities] = {"queued: high", "queued: normal", "queued: low"};
 const std::string kDropped = "dropped for its deadline";
 
@@ -199,7 +202,9 @@ void Scheduler::rest() {
 void Scheduler::run(Job& job, Lock& lock) {
   Client& client = static_cast<Client&>(*job.tenant);
   job.executor = job.request(0).executor.get();
-  job.cancelled = false;
+  job.cancelled = job.passed = false;
+  job.next_yield_at = 0;
+  const int64_t began = job.started;
   const bool quick = client.quick, counted = job.request(0).experiment.empty();
   if (policy_.queued() || policy_.running().size() > 1) crowded_until_ = job.started + kCrowdedNs;
   for (size_t i = 0; i < job.tickets.size(); ++i) {
@@ -213,11 +218,14 @@ void Scheduler::run(Job& job, Lock& lock) {
     job.lane = client.free_lanes.back();
     client.free_lanes.pop_back();
   }
+  for (Plan* other : policy_.running()) {
+    if (other != &job && !quick && !device->gpu) static_cast<Job*>(other)->passed = true;
+  }
   --idle_runners_, quick_ += quick;
   release(lock, quick ? 0 : runners_wanted(policy_.may_start_any(job.started)), !quick);
 
   Outcome outcome = attempt(job);
-  const int64_t now = now_ns(), duration = now - job.started;
+  const int64_t now = now_ns(), duration = now - began;
   const bool refused = job.refusal.has_value();
   job.error.reset(), job.refusal.reset();
 
@@ -314,6 +322,19 @@ void Scheduler::set_aside(Job& job, bool aside) {
   Lock lock(lock_);
   policy_.set_aside(job, aside);
   fill_slots(lock);
+}
+
+void Scheduler::yield(Job& job) {
+  const int64_t began = now_ns();
+  if (began < job.next_yield_at) return;
+  Lock lock(lock_);
+  auto may_go_on = [&] { return job.cancelled || !policy_.should_yield(job, now_ns()); };
+  job.yielding = true, ++blocked_;
+  job.passed = !changed_.wait_for(lock, kLongestYield, may_go_on);
+  job.yielding = false, --blocked_;
+  const int64_t now = now_ns();
+  job.started += now - began;  // It is no part of the run's cost.
+  job.next_yield_at = now + (now - began) / 4;
 }
 
 // A request that an idle slot is about to take does not count.

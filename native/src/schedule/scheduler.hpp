@@ -42,6 +42,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // For a run that waits for an op which another is inside.
   void set_aside(Job& job, bool aside);
 
+  // For a run that was `passed`, as a node begins. Blocks for a while, if the policy says to.
+  void yield(Job& job);
+
   size_t waiting(const Client& client, size_t priority);
   RunStats stats(const Client& client);
   // How long one of its runs has gone on since it was cancelled.

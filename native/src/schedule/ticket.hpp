@@ -106,7 +106,7 @@ struct Plan {
   // The policy's.
   int64_t largest = 0;  // The size of the largest of its requests.
   int64_t started = 0, expected = 0;
-  bool crowded = false, aside = false, afresh = false;
+  bool crowded = false, aside = false, yielding = false, afresh = false;
 };
 
 }  // namespace opstage
