@@ -10,7 +10,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, BinaryIO, NamedTuple
 
@@ -165,6 +165,8 @@ def scratch_folder(parent: StrPath | None = None) -> Iterator[Path]:
         _spent.add(folder)
         for each in _scratch & _spent:
             shutil.rmtree(each, ignore_errors=True)
+            with suppress(OSError):
+                each.rmdir()  # For an empty one, this needs none.
             if not os.path.lexists(each):
                 _scratch.discard(each)
                 _spent.discard(each)

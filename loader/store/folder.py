@@ -45,6 +45,7 @@ class PrivateFolder:
             stack.callback(os.close, number := os.open(self.path, os.O_RDONLY))
             fcntl.flock(number, fcntl.LOCK_SH)
             (self.path / MARK).touch(0o400)
+            stack.callback((self.path / MARK).unlink, missing_ok=True)
             self._stack = stack.pop_all()
 
 

@@ -156,9 +156,9 @@ def test_a_query_passes_its_own_models_passages_but_no_equal(play):
 
 
 def test_with_one_run_at_a_time_small_and_large_requests_share_the_time(play):
-    large, small = Call(0, length=100), Call(0, length=5)
+    large, small = Call(0, length=100), Call(1, length=5)
     story = play(1, [Model(0, 1, most_runs=1)], [large] * 5 + [small] * 100, [large, small])
-    assert story.order[:44] == [*range(5, 26), 0, *range(26, 47), 1]
+    assert story.order[:45] == [0, *range(5, 26), 1, *range(26, 47), 2]
 
 
 def test_batches_stay_short_while_they_keep_an_urgent_request_out(play):
