@@ -29,6 +29,7 @@ TESTS = [
     "tests/device",
     "tests/examples/test_two_streams.py",
     "tests/life/test_many_runtimes.py",
+    "tests/schedule/test_batching.py",
 ]
 
 

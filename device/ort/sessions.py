@@ -164,7 +164,8 @@ class SessionMaker:
         for name, _ in providers:
             if name not in (available := self.environment.providers()):
                 raise LoadError(f"ONNX Runtime has no {name!r} here; it has {', '.join(available)}")
-        config = dict(self.options.config)
+        # Or a pool of its own would spin on for some 50 ms after each run.
+        config = {"session.force_spinning_stop": "1", **self.options.config}
         if save_to:
             config = {key: value for key, value in config.items() if "optimized_model" not in key}
             config["session.disable_prepacking"] = "1"

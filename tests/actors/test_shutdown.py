@@ -185,12 +185,13 @@ async def test_a_load_that_times_out_has_released_its_leases_when_it_raises(mock
 
 async def test_one_stuck_model_does_not_keep_the_others_from_ending():
     go, destroyed = s.Flag(), s.Flag()
-    async with opstage.open_runtime(shutdown_timeout=0.1) as runtime:
-        await s.load(runtime, destroyed=destroyed)
-        stuck = await s.load(runtime, destroyed=destroyed)
-        await s.load(runtime, destroyed=destroyed)
+    async with AsyncExitStack() as outside, opstage.open_runtime(shutdown_timeout=0.5) as runtime:
+        seen = await outside.enter_async_context(runtime.events())
+        _, stuck, _ = [await s.load(runtime, destroyed=destroyed, name=name) for name in "abc"]
         await s.play(stuck, s.background("a", s.hold(go)))
-    assert destroyed.value == 2
+    ends = events.ModelUnloaded, events.ModelQuarantined
+    outcomes = {event.model: ends.index(type(event)) async for event in seen if type(event) in ends}
+    assert (destroyed.value, outcomes) == (2, {"a": 0, "b": 1, "c": 0})
     go.set()
     await destroyed.reached(3)
 

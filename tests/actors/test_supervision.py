@@ -7,7 +7,7 @@ import opstage
 from opstage.actors.base.actor import MAX_RESTARTS, Message
 from opstage.actors.events import ActorFailed
 from tests.crowd import ROWS, Spy, batching, open_crowd, row, value_of
-from tests.support import one_op, scale_library
+from tests.support import NEG, build, one_op, scale_library
 
 pytestmark = pytest.mark.usefixtures("past_trial")
 
@@ -89,3 +89,22 @@ async def test_nobody_hangs_when_a_shared_actor_is_past_its_budget(actor):
                 assert "too many restarts" in runtime.why_not_ready
     assert [value_of(call.outcome) for call in calls] == [0, 1, 2]
     assert (runtime.ready, model.ready) == (False, False)
+
+
+async def test_a_callback_that_raises_is_logged_and_the_next_still_runs(caplog):
+    async with opstage.open_runtime() as runtime:
+        model, ran = await runtime.load(NEG), anyio.Event()
+        runtime._services.supervisor.wakeup.post(lambda: 1 / 0)
+        runtime._services.supervisor.wakeup.post(ran.set)
+        with anyio.fail_after(20):
+            await ran.wait()
+            assert value_of(await model.run({"x": [1]})) == -1
+    assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError]
+
+
+@pytest.mark.trio_only
+async def test_an_allocator_library_that_hangs_as_it_loads_times_out():
+    hangs = "#include <unistd.h>\n__attribute__((constructor)) static void hang(void) { pause(); }"
+    allocator = opstage.PluggableAllocator(build(hangs, suffix=".c"), "malloc", "free", timeout=0.2)
+    with pytest.raises(opstage.LoadTimeoutError, match=r"allocator library .* within 0\.2 s"):
+        await opstage.open_runtime(allocator=allocator).__aenter__()

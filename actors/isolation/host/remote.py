@@ -18,6 +18,7 @@ from opstage.actors.events import ModelUnloaded, WorkerDied, WorkerStarted
 from opstage.actors.executor.executor import Executor, Progress
 from opstage.actors.executor.messages import (
     CloseSequence,
+    Drain,
     GetOpStates,
     GetStats,
     KeepStep,
@@ -151,6 +152,16 @@ class RemoteExecutor(Executor):
         """The next worker will not know the sequence."""
         if self._ready:
             self._ready.send(Call(message, reply, Call.settle))
+
+    @handles(Drain)
+    def _drain_both(self, message: Drain, reply: Reply[None]) -> None:
+        async def drain() -> None:
+            self._admission.drain(here := self.own_reply())
+            await self.supervisor.wait(here)
+            self._forward(message, there := self.own_reply())  # Its trial may still be at work.
+            await self.supervisor.wait(there)
+
+        self.supervisor.answer_later(reply, drain)
 
     @handles(GetStats)
     def _stats(self, message: GetStats, reply: Reply[ModelStats]) -> None:
@@ -294,7 +305,7 @@ class RemoteExecutor(Executor):
         again: dict[Call, None] = {}
         for call in list(connection.calls.values()):
             call.reruns += ending.overdue and call.delivered
-            innocent = not call.delivered or isinstance(call.message, PrepareKernels)
+            innocent = not call.delivered or isinstance(call.message, Drain | PrepareKernels)
             if call.done == self._done and (
                 innocent or (ending.overdue and call.reruns <= MAX_RERUNS)
             ):

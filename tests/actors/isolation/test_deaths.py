@@ -1,6 +1,7 @@
 """What happens when a worker crashes, is killed, hangs or talks nonsense."""
 
 import asyncio
+import errno
 import logging
 import os
 import re
@@ -21,8 +22,9 @@ import opstage
 from opstage.actors.isolation.host import budget, remote
 from opstage.actors.isolation.wire import protocol
 from opstage.actors.isolation.wire.tagged import Tensor
-from opstage.events import ActorFailed, ModelUnloaded, WorkerDied, WorkerStarted
+from opstage.events import ActorFailed, BatchingStopped, ModelUnloaded, WorkerDied, WorkerStarted
 from tests.actors.isolation.worker_ops import (
+    Centre,
     Fussy,
     alive,
     do,
@@ -32,6 +34,7 @@ from tests.actors.isolation.worker_ops import (
     load_do,
     next_event,
 )
+from tests.crowd import open_crowd
 from tests.support import NEG, X, build, model_of, one_op, scale_library, until
 
 ROOT = Path(__file__).parents[3]
@@ -273,6 +276,65 @@ async def test_only_an_op_that_ignores_cancellation_is_killed(tmp_path, deaf):
         assert await do(model, "pid") != first  # It was queued behind that op, and is not lost.
         assert "ignoring a cancellation" in (await next_event(events, WorkerDied)).reason
         assert not alive(first)
+
+
+@pytest.mark.trio_only
+@pytest.mark.slow
+async def test_a_patient_request_gets_longer_after_each_kill_for_another(tmp_path):
+    (patient := tmp_path / "patient").mkdir()
+    async with (
+        opstage.open_runtime(threads=2, shutdown_timeout=0.5) as runtime,
+        runtime.events() as events,
+        open_crowd() as crowd,
+    ):
+        model = await load_do(runtime)
+        call = await crowd.start(do, model, "hold", patient)
+        for grace in 0.5, 2:
+            await entered(patient)
+            (patient / "entered").unlink()
+            await cancel_once_entered(model, "hold", tmp_path)
+            assert f"cancellation for {grace} s" in (await next_event(events, WorkerDied)).reason
+        (patient / "open").touch()
+        assert await call.wait() == await do(model, "pid")
+
+
+@pytest.mark.trio_only
+async def test_a_restart_waits_out_a_shortage_and_spends_nothing_on_it(monkeypatch):
+    def refuse():
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr(budget, "_FIRST_PAUSE", 1e-5)
+    monkeypatch.setattr(budget, "_LONGEST_PAUSE", 0.05)
+    async with opstage.open_runtime() as runtime, runtime.events() as events:
+        model = await load_do(runtime)
+        with monkeypatch.context() as patch:
+            patch.setattr("opstage.actors.isolation.host.connection.socket_pair", refuse)
+            await kill_worker(events)
+            for _ in range(3):
+                with pytest.raises(opstage.OverloadedError, match="Too many open files"):
+                    await do(model, "pid")
+        assert model.ready and await do(model, "pid")
+
+
+def test_restarts_back_off_until_an_answer_comes():
+    spending, pauses = budget.Budget(), []
+    while spending.spend(signal.SIGSEGV, False):
+        pauses.append(spending.pause)
+    spending.refill()
+    assert [*pauses, spending.pause] == [0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 2, 2, 0]
+
+
+@pytest.mark.trio_only
+async def test_a_new_worker_knows_that_batching_has_stopped_and_does_not_say_so_again():
+    source = model_of("g (float[n, s] x) => (float[n, s] y) { y = demo.Centre(x) }")
+    options = {"ops": [Centre], "batching": opstage.Batching(), "isolate": True}
+    async with opstage.open_runtime() as runtime, runtime.events() as events:
+        model = await runtime.load(source, warmup={"x": np.eye(4, dtype="f")}, **options)
+        before = (await model.stats()).batching
+        await kill_worker(events)
+        await model.run({"x": np.eye(4, dtype="f")})
+        assert (before.state, (await model.stats()).batching) == ("single", before)
+    assert [event async for event in events if isinstance(event, BatchingStopped)] == []
 
 
 async def test_shutdown_timeout_kills_a_worker_that_will_not_end(tmp_path):

@@ -112,6 +112,15 @@ class Fussy(Do):
             getattr(self, name)(None, *arguments)
 
 
+@opstage.op("demo", "Centre", "float32 -> float32", row_wise=True)
+class Centre:
+    """It is not what it says."""
+
+    def execute(self, ctx):
+        x = ctx.input(0)
+        ctx.output(0, x.shape)[...] = x - x.mean(0)
+
+
 DO = model_of("do (string[n] command) => (int64 pid) { pid = demo.Do(command) }")
 
 
