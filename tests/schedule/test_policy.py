@@ -319,3 +319,27 @@ def test_no_flood_starves_a_request(play, seed):
     calls = sorted([victim, *flood], key=lambda call: call.at)
     story = play(threads, models, calls)
     assert story.starts[calls.index(victim)] < 4000
+
+
+@pytest.mark.parametrize("priority", [HIGH, NORMAL])
+def test_a_capped_backlog_saves_up_no_time_against_its_models_later_requests(play, priority):
+    """Its neighbour has run for a second, which the backlog had no room to compete for."""
+    backlog = [Call(0, priority=HIGH + NORMAL - priority)] * 3000
+    calls = backlog + [Call(0, model=1, priority=LOW)] * 300 + [Call(1005, priority=priority)]
+    story = play(2, [Model(10, most_runs=1), Model(10)], calls, [Call(0), Call(0, model=1)])
+    assert story.starts[3300] <= (1020 if priority == HIGH else 1200)
+
+
+def test_a_capped_models_priorities_keep_their_shares_beside_a_neighbour(play):
+    calls = [Call(0, priority=priority) for priority in (HIGH, NORMAL) for _ in range(200)]
+    calls += [Call(0, model=1, priority=LOW)] * 200
+    story = play(2, [Model(10, most_runs=1), Model(10)], calls, [Call(0), Call(0, model=1)])
+    own = [call // 200 for call in story.order if call < 400]
+    assert Counter(own[:170]) == {HIGH: 160, NORMAL: 10}
+
+
+def test_long_backlogs_save_up_no_time_while_short_runs_pass_them(play):
+    calls = [Call(0, model=n) for n in (0, 1) for _ in range(100)] + [Call(1, model=2)] * 8000
+    models, learn = [Model(40), Model(40), Model(0.5), Model(40)], [Call(0, n) for n in range(4)]
+    story = play(2, models, [*calls, Call(1005, model=3)], learn)
+    assert story.starts[8200] <= 1005 + 3 * 40

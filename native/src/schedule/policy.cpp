@@ -70,6 +70,14 @@ double share_of(const Ticket& ticket) {
   return (ticket.tenant->costs.known() ? cost_of(ticket) : kGuessNs) / kWeights[ticket.priority];
 }
 
+// The clock runs on while a model has no room to start. If its backlog kept that time as credit,
+// each later request would wait for all of it to be spent. Its flows keep their distances.
+void catch_up(Tenant& tenant, double lag, double virtual_time) {
+  for (Flow& flow : tenant.flows) {
+    flow.served = std::max(flow.served, std::min(flow.served + lag, virtual_time));
+  }
+}
+
 bool is_stale(const Tenant& tenant, int64_t cost, int64_t now) {
   return now - tenant.last_start > std::max(kStaleRuns * cost, kPatienceNs);
 }
@@ -253,6 +261,7 @@ void Policy::start(Ticket& first, const Limit& limit, int64_t now, Plan& plan) {
   flow.credit = in_turn ? plan.expected : flow.credit - plan.expected;
   flow.served += (plan.expected ? plan.expected : kGuessNs) / kWeights[plan.priority];
   flow.next_cost = 0;
+  if (flow.served < virtual_time_) catch_up(tenant, virtual_time_ - flow.served, virtual_time_);
   virtual_time_ = std::max(virtual_time_, flow.served);
   choose_threads(plan, now);
   plan.afresh = is_stale(tenant, plan.expected, now);
