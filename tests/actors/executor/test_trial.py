@@ -1,6 +1,7 @@
 """Whether requests are joined is decided by evidence, and no caller pays for the experiment."""
 
 import logging
+import time
 
 import anyio
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opstage
+from opstage.actors.executor.messages import Drain, Run
+from opstage.device.stats import core_stats
 from opstage.events import BatchingStopped
 from tests.crowd import ROWS, TOKENS, Spy, batching, open_crowd, row, together, value_of
 from tests.support import minilm, model_of
@@ -206,6 +209,26 @@ async def test_a_request_that_waits_for_a_check_can_be_cancelled():
         stats = await model.stats()
     assert (calls[0].outcome, value_of(calls[1].outcome)) == (None, 2)
     assert (stats.completed, stats.cancelled, stats.running) == (2, 1, 0)
+
+
+async def test_a_caller_that_leaves_and_reuses_its_input_does_not_stop_the_joining():
+    spy, warmup = Spy(), {"x": RANDOM.random((4, 1), "f")}
+    async with opstage.open_runtime(threads=1) as runtime:
+        model = await runtime.load(ROWS, ops=[spy.op], batching=batching(), warmup=warmup)
+        spy.hold()
+        executor, requests = model._executor, [row(1), row(2)]
+        leaving, staying = [executor.send(Run(inputs), will_poll=True) for inputs in requests]
+        leaving.poll()
+        spy.release()
+        # The loop is kept from the answers until the first caller has left.
+        while 2 not in core_stats(executor._core).batch_sizes:
+            time.sleep(0.001)
+        leaving.abandon()
+        requests[0]["x"][...] = 7
+        assert value_of(await executor.supervisor.wait(staying)) == 2
+        await executor.ask(Drain())
+        stats = await model.stats()
+    assert (stats.batching.state, stats.batch_sizes[2], stats.cancelled) == ("passed", 1, 1)
 
 
 async def test_an_output_with_no_elements_does_not_stop_the_joining():
