@@ -59,7 +59,7 @@ class Rsgi:
                 return protocol.response_bytes(answer.status, pairs, b"".join(answer.pieces()))
             stream = protocol.response_stream(answer.status, pairs)
             for piece in answer.pieces():
-                await stream.send_bytes(bytes(piece))
+                await stream.send_bytes(piece)
         finally:
             claim.close()
 

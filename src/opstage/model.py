@@ -16,7 +16,7 @@ from opstage.actors.spec import Source, check_source
 from opstage.actors.static.selection import save_profile
 from opstage.blocking import BlockingSession
 from opstage.device.stats import MemoryStats, ModelStats
-from opstage.options import Batching, Priority, rank, seconds
+from opstage.options import Batching, Priority, State, rank, seconds
 from opstage.sequence import Sequence as Steps
 from opstage.sequence import open_sequence
 from opstage.values import Outputs, Signature, ValueInfo
@@ -58,6 +58,11 @@ class PinnedModel:
     def batching(self) -> Batching | None:
         """The option that this version was loaded with."""
         return self._executor.spec.options.batching
+
+    @property
+    def state(self) -> State | None:
+        """The option that this version was loaded with."""
+        return self._executor.spec.options.state
 
     @property
     def ready(self) -> bool:

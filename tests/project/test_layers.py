@@ -31,6 +31,7 @@ ASYNCIO_FRONT_ENDS = {
     "src/opstage/ray.py",
     "src/opstage/serving/connection.py",
     "src/opstage/serving/disconnect.py",
+    "src/opstage/serving/sequences.py",
     "src/opstage/serving/server.py",
 }
 

@@ -17,6 +17,10 @@ from tritonclient.utils import np_to_triton_dtype
 
 import opstage
 from opstage.serving.protocol import read_request
+from tests.support import model_of
+
+SUM = model_of("""g (float[1] x, float[1] before) => (float[1] y, float[1] after) {
+    y = Add(x, before)  after = Identity(y) }""")
 
 
 def tensor(data=(1, 2), shape=None, datatype="FP32", name="x"):

@@ -1,5 +1,6 @@
 """`opstage serve --workers`"""
 
+import itertools
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving.servers import command, request, wait_for
+from tests.serving.servers import SUM, command, request, wait_for
 from tests.support import NEG
 
 pytestmark = pytest.mark.trio_only
@@ -61,6 +62,29 @@ def test_counts_cover_all_workers_and_outlast_one_that_is_replaced(tmp_path, num
         process.terminate()
         log = process.communicate(timeout=30)[1]
     assert process.returncode == 0 and "Traceback" not in log, log
+
+
+def test_a_sequence_keeps_its_state_whichever_worker_takes_its_requests(tmp_path):
+    def step(number, **flags):
+        body = request([number]) | {"parameters": {"sequence_id": number, **flags}}
+        return client.post("/v2/models/m/infer", json=body, headers=ANEW)
+
+    (tmp_path / "m.onnx").write_bytes(SUM)
+    (tmp_path / "m.toml").write_text('state.carry = { after = "before" }')
+    numbers = range(1, 10)
+    with command(tmp_path, "--workers", "2") as (process, client):
+        for times, number in itertools.product((1, 2, 3), numbers):
+            answer = step(number, sequence_start=times == 1).json()
+            assert answer["outputs"][0]["data"] == [times * number]
+        assert completed(client) == 27
+        assert 'responses_total{status="200"} 28.0' in client.get("/metrics").text
+        os.kill(dead := min(workers_of(process)), signal.SIGKILL)
+        wait_for(lambda: dead not in workers_of(process))
+        wait_for(lambda: all(step(100 + n, sequence_start=True).is_success for n in numbers))
+        answers = {number: step(number).json() for number in numbers}
+    kept = {n: answer["outputs"][0]["data"] for n, answer in answers.items() if "outputs" in answer}
+    assert 0 < len(kept) < 9 and all(data == [4 * n] for n, data in kept.items())
+    assert all("no open sequence" in answers[n]["error"] for n in answers.keys() - kept)
 
 
 def test_workers_end_and_leave_nothing_when_their_supervisor_is_killed(tmp_path):

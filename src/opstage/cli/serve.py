@@ -52,6 +52,12 @@ def command(
     max_body_memory: Annotated[
         int, typer.Option(min=1, metavar="BYTES", help="What a worker's large bodies may hold.")
     ] = 512 << 20,
+    max_sequences: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most open sequences in a worker.")
+    ] = 1024,
+    sequence_timeout: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="End a sequence that is idle this long.")
+    ] = 60,
     drain_timeout: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="How long SIGTERM waits for requests.")
     ] = 30,
@@ -92,6 +98,8 @@ def command(
         device=device,
         max_body_size=max_body_size,
         max_body_memory=max_body_memory,
+        max_sequences=max_sequences,
+        sequence_timeout=sequence_timeout,
         drain_timeout=drain_timeout,
         lazy=lazy,
         weight_limit=None if weight_limit is None else parse_size("--weight-limit", weight_limit),

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from importlib.metadata import version
+from operator import methodcaller
 
 import anyio
-import msgspec
 from anyio.to_thread import run_sync
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from opstage import _core, errors
 from opstage.device.values.arrays import Array
 from opstage.model import Model
-from opstage.options import whole_number
+from opstage.options import seconds, whole_number
 from opstage.runtime import Runtime
 from opstage.serving import metrics, protocol, triton
 from opstage.serving.budget import SMALL, Budget, Claim
@@ -25,6 +25,8 @@ from opstage.serving.figures import Figures
 from opstage.serving.folder import Folder
 from opstage.serving.peers import PUBLISH, Peers
 from opstage.serving.refusals import no_route, refusal, wrong_method
+from opstage.serving.repository import Repository
+from opstage.serving.sequences import MAX_SEQUENCES, SEQUENCE_TIMEOUT, Sequences
 from opstage.serving.transport import (
     JSON_SIZE,
     Answer,
@@ -34,34 +36,26 @@ from opstage.serving.transport import (
     send_answer,
     size_header,
 )
-from opstage.text import readable
 
 MAX_BODY_SIZE = 64 << 20
 MAX_BODY_MEMORY = 512 << 20
 
-_MAX_CONTROL_SIZE = 1 << 20
 _NO_RUNTIME = "the server has no runtime yet"
 _LOADING = "the server is still loading its models"
-_FIRST_KEY = re.compile(rb'{"([^"]{0,200})')
 
 _Handler = Callable[[Exchange, str], Awaitable[Answer]]
-
-
-class _Control(msgspec.Struct):
-    """The body of any request to the repository."""
-
-    ready: bool = False
-    parameters: msgspec.Raw = msgspec.Raw()
-
-
-_CONTROL = msgspec.json.Decoder(_Control)
 
 
 class App:
     """Made by `asgi_app`."""
 
     def __init__(
-        self, runtime: Runtime | None, max_body_size: int, max_body_memory: int, allow_load: bool
+        self,
+        runtime: Runtime | None,
+        max_body_size: int,
+        max_body_memory: int,
+        sequences: Sequences,
+        allow_load: bool,
     ) -> None:
         self.runtime = runtime
         """The runtime whose models are served. Until it is set, the app is live but not ready."""
@@ -72,7 +66,8 @@ class App:
         self.peers: Peers | None = None
         self.budget = Budget(max_body_memory)
         self._max_body_size = max_body_size
-        self._allow_load = allow_load
+        self._sequences = sequences
+        repository = Repository(self, max_body_size, allow_load)
         self._responses: defaultdict[int, int] = defaultdict(int)
         self._last_asked: dict[str, float] = {}
         self._disconnects = Disconnects()
@@ -82,9 +77,9 @@ class App:
             ("GET", "/v2/health/live", self._live),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "/v2/?", self._server_metadata),
-            ("POST", "/v2/repository/index", self._index),
-            ("POST", "/v2/repository/models/(.+)/load", self._load),
-            ("POST", "/v2/repository/models/(.+)/unload", self._unload),
+            ("POST", "/v2/repository/index", repository.index),
+            ("POST", "/v2/repository/models/(.+)/load", repository.load),
+            ("POST", "/v2/repository/models/(.+)/unload", repository.unload),
             ("GET", "/metrics", self._metrics),
             (None, PUBLISH, self._publish),
         ]
@@ -137,16 +132,21 @@ class App:
             await self.loading.wait()
         body, headers, claim = exchange.body, exchange.headers, exchange.claim
         if body is None or len(body) > self._max_body_size:
-            self._model(target)  # Before a large body is read in vain.
+            self.model(target)  # Before a large body is read in vain.
             body = await read_body(exchange, self._max_body_size)
-        model = self._model(target)
-        if JSON_SIZE not in headers and (plain := _core.read_plain(body)):
+        model = self.model(target)
+        json_size = size_header(headers, JSON_SIZE) if JSON_SIZE in headers else None
+        if json_size is None and (plain := _core.read_plain(body)):
             request, inputs = protocol.Request([], None, plain[0]), plain[1]
         elif len(body) <= SMALL:
-            request, inputs = protocol.read_request(body, size_header(headers, JSON_SIZE))
+            request, inputs = protocol.read_request(body, json_size)
         else:
-            json_size = size_header(headers, JSON_SIZE)
             request, inputs = await run_sync(protocol.read_request, body, json_size, claim)
+        if (given := request.parameters) and self.peers and given.is_step and model.state:
+            keeper = self.peers.keeper(model.name, given.sequence_id)
+            if keeper != self.peers.index:
+                return await self.peers.ask(keeper, exchange.path, body, json_size, claim)
+        if claim.held:
             claim.give(len(body))
         del body
         work = self._run(model, request, inputs, claim)
@@ -162,9 +162,23 @@ class App:
             priority = triton.priority_of(given.priority)
             timeout = min(given.timeout, 2**63) / 1e6 if given.timeout else None
         try:
-            outputs = await model.run(
-                inputs, outputs=wanted, wait=False, priority=priority, timeout=timeout
-            )
+            if given and given.is_step and model.state:
+                outputs = await self._sequences.step(
+                    model,
+                    given,
+                    methodcaller(
+                        "run",
+                        inputs,
+                        outputs=wanted,
+                        wait=False,
+                        priority=priority,
+                        timeout=timeout,
+                    ),
+                )
+            else:
+                outputs = await model.run(
+                    inputs, outputs=wanted, wait=False, priority=priority, timeout=timeout
+                )
         except errors.InvalidInputError:
             protocol.check_datatypes(inputs, model.signature)
             raise
@@ -197,7 +211,7 @@ class App:
 
     async def _about_model(self, exchange: Exchange, target: str) -> Answer:
         """A name may have slashes in it, so only the models tell where it ends."""
-        runtime, (name, _, last) = self._open(), target.rpartition("/")
+        runtime, (name, _, last) = self.open_runtime(), target.rpartition("/")
         view = self._views.get(last) if name or last == "stats" else None
         if view is None or (target in runtime and name not in runtime):
             view, name = self._model_metadata, target
@@ -205,7 +219,7 @@ class App:
             if view == self._model_ready:
                 raise errors.ClosedError(_LOADING)
             await self.loading.wait()
-        model = self._model(name) if name else None
+        model = self.model(name) if name else None
         if exchange.method not in ("GET", "HEAD"):
             raise wrong_method(exchange.path, "GET")
         return await (view(exchange, model) if model else self._stats(exchange, None))
@@ -215,18 +229,19 @@ class App:
         return json_answer({"name": model.name, "ready": ready}, 200 if ready else 503)
 
     async def _model_metadata(self, exchange: Exchange, model: Model) -> Answer:
+        inputs, outputs = triton.tensors_of(model)
         return json_answer(
             {
                 "name": model.name,
                 "versions": [str(model.version)],
                 "platform": triton.PLATFORM,
-                "inputs": list(map(protocol.describe, model.inputs)),
-                "outputs": list(map(protocol.describe, model.outputs)),
+                "inputs": list(map(protocol.describe, inputs)),
+                "outputs": list(map(protocol.describe, outputs)),
             }
         )
 
     async def _config(self, exchange: Exchange, model: Model) -> Answer:
-        return json_answer(triton.configuration(model))
+        return json_answer(triton.configuration(model, self._sequences.timeout))
 
     async def _stats(self, exchange: Exchange, model: Model | None) -> Answer:
         figures = await self._figures(exchange)
@@ -236,49 +251,6 @@ class App:
             if model is None or name == model.name
         ]
         return json_answer({"model_stats": entries})
-
-    async def _index(self, exchange: Exchange, _: str) -> Answer:
-        only_ready = (await self._control(exchange)).ready
-        runtime, entries = self._open(), []
-        on_disk = await self.folder.names() if self.folder else []
-        for name in sorted({*runtime, *on_disk}):
-            entry = {"name": readable(name), "state": "UNAVAILABLE"}
-            reason = self.folder.problems.get(name, "") if self.folder else ""
-            if name in runtime:
-                entry["version"] = str(runtime[name].version)
-                stopped = runtime[name].why_not_ready
-                entry["state"], reason = "UNAVAILABLE" if stopped else "READY", stopped or reason
-            elif self.loading and not reason:
-                entry["state"] = "LOADING"
-            else:
-                reason = reason or "unloaded"
-            if entry["state"] == "READY" or not only_ready:
-                entries.append(entry | {"reason": readable(reason)})
-        return json_answer(entries)
-
-    async def _load(self, exchange: Exchange, name: str) -> Answer:
-        self._check_allowed()
-        if key := _FIRST_KEY.match((await self._control(exchange)).parameters):
-            raise HTTPException(
-                400,
-                f"a load takes no parameters, but has {readable(key[1])!r}; a model's files and "
-                "config come only from the server's folder",
-            )
-        if self.folder is None:
-            raise HTTPException(400, "this server has no folder to load models from")
-        if name not in await self.folder.names():
-            raise HTTPException(404, f"the server's folder has no model named {name!r:.200}")
-        await self.folder.load(name, confined=True)
-        return json_answer({})
-
-    async def _unload(self, exchange: Exchange, name: str) -> Answer:
-        self._check_allowed()
-        await self._control(exchange)
-        if self.folder and name in await self.folder.names():
-            await self.folder.unload(name)
-        else:
-            await self._model(name).unload()
-        return json_answer({})
 
     async def _metrics(self, exchange: Exchange, _: str) -> Answer:
         text = await run_sync(metrics.render, await self._figures(exchange))
@@ -300,26 +272,14 @@ class App:
             await figures.read(self.runtime)
         return figures
 
-    async def _control(self, exchange: Exchange) -> _Control:
-        body = await read_body(exchange, self._max_body_size) or b"{}"
-        if len(body) > _MAX_CONTROL_SIZE:
-            raise HTTPException(400, "a request to the repository cannot carry files or a config")
-        return await run_sync(protocol.parse, body, len(body), _CONTROL)
-
-    def _check_allowed(self) -> None:
-        if not self._allow_load:
-            raise HTTPException(
-                403, "loading and unloading over HTTP are off; start the server with --allow-load"
-            )
-
-    def _open(self) -> Runtime:
+    def open_runtime(self) -> Runtime:
         if self.runtime is None:
             raise errors.ClosedError(_NO_RUNTIME)
         return self.runtime
 
-    def _model(self, target: str) -> Model:
+    def model(self, target: str) -> Model:
         """`target` is a name, which may have slashes in it, and perhaps `/versions/N`."""
-        runtime = self.runtime or self._open()
+        runtime = self.runtime or self.open_runtime()
         try:
             return runtime[target]
         except KeyError:
@@ -345,6 +305,8 @@ def asgi_app(
     *,
     max_body_size: int = MAX_BODY_SIZE,
     max_body_memory: int = MAX_BODY_MEMORY,
+    max_sequences: int = MAX_SEQUENCES,
+    sequence_timeout: float = SEQUENCE_TIMEOUT,
     allow_load: bool = False,
 ) -> App:
     """An app that serves a runtime's models by the Open Inference Protocol.
@@ -354,7 +316,10 @@ def asgi_app(
     if not isinstance(runtime, Runtime | None):
         raise TypeError(f"runtime must be what `async with open_runtime()` gives, got {runtime!r}")
     size = whole_number("max_body_size", max_body_size)
-    return App(runtime, size, whole_number("max_body_memory", max_body_memory), allow_load)
+    memory = whole_number("max_body_memory", max_body_memory)
+    most = whole_number("max_sequences", max_sequences)
+    sequences = Sequences(most, seconds("sequence_timeout", sequence_timeout))
+    return App(runtime, size, memory, sequences, allow_load)
 
 
 async def _decline(scope: Scope, receive: Receive, send: Send) -> None:

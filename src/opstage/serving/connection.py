@@ -191,7 +191,7 @@ class Connection(asyncio.Protocol):
             await asyncio.sleep(0)
             if self._transport.is_closing():
                 return
-            self._transport.write(bytes(piece))  # A view would keep the whole answer.
+            self._transport.write(piece)
             while not self._writing:
                 await self._wait()
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import zlib
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,10 @@ class Peers:
 
     def address(self, index: int) -> str:
         return str(self._folder / str(index))
+
+    def keeper(self, model: str, sequence: int | str | None) -> int:
+        """The worker that has a sequence's state."""
+        return zlib.crc32(ascii((model, sequence)).encode()) % self.count
 
     async def publish(self, read: Callable[[], Awaitable[Figures]]) -> str:
         """Put this worker's figures in a file that outlasts it, so that no total ever falls."""

@@ -66,6 +66,13 @@ class Parameters(Struct, gc=False):
     priority: _Count | None = None
     timeout: _Count | None = None
     """In microseconds."""
+    sequence_id: _Count | _Name | None = None
+    sequence_start: bool = False
+    sequence_end: bool = False
+
+    @property
+    def is_step(self) -> bool:
+        return bool(self.sequence_id or self.sequence_start or self.sequence_end)
 
 
 class Request(Struct, gc=False):

@@ -43,6 +43,8 @@ class Settings(msgspec.Struct, frozen=True):
     device: str
     max_body_size: int
     max_body_memory: int
+    max_sequences: int
+    sequence_timeout: float
     drain_timeout: int
     lazy: bool = False
     weight_limit: int | None = None
@@ -91,6 +93,8 @@ class Server:
         self.app = asgi_app(
             max_body_size=settings.max_body_size,
             max_body_memory=settings.max_body_memory,
+            max_sequences=settings.max_sequences,
+            sequence_timeout=settings.sequence_timeout,
             allow_load=settings.allow_load,
         )
 

@@ -1,5 +1,6 @@
 """One HTTP exchange: a bounded body in, and an answer out."""
 
+import mmap
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -52,10 +53,14 @@ class Answer(msgspec.Struct, gc=False):
     def size(self) -> int:
         return len(self.body) + sum(map(len, self.more))
 
-    def pieces(self) -> Iterator[memoryview]:
+    def pieces(self) -> Iterator[bytes]:
+        """Once only. A mapping is freed as it goes, since all at once would hold up the loop."""
         for part in self.body, *self.more:
-            for at in range(0, len(part), _PIECE):
-                yield memoryview(part)[at : at + _PIECE]
+            view = memoryview(part)
+            for at in range(0, len(view), _PIECE):
+                yield bytes(view[at : at + _PIECE])
+                if isinstance(view.obj, mmap.mmap):
+                    view.obj.madvise(mmap.MADV_DONTNEED, at, _PIECE)
 
 
 def json_answer(value: Any, status: int = 200) -> Answer:
@@ -70,7 +75,7 @@ async def send_answer(send: Send, answer: Answer) -> None:
         body = b"".join((answer.body, *answer.more))
         return await send({"type": "http.response.body", "body": body})
     for piece in answer.pieces():
-        await send({"type": "http.response.body", "body": bytes(piece), "more_body": True})
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
         await anyio.lowlevel.checkpoint()
     await send({"type": "http.response.body", "body": b""})
 

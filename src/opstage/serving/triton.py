@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from opstage.device.sequences.names import carried_pairs, step_signature
 from opstage.device.stats import ModelStats
 from opstage.model import Model
 from opstage.options import PRIORITIES, Priority
@@ -14,6 +15,8 @@ EXTENSIONS = [
     "model_configuration",
     "model_repository",
     "schedule_policy",
+    "sequence",
+    "sequence(string_id)",
     "statistics",
 ]
 
@@ -23,7 +26,16 @@ def priority_of(level: int | None) -> Priority | None:
     return PRIORITIES[min(level, len(PRIORITIES)) - 1] if level else None
 
 
-def configuration(model: Model) -> dict[str, Any]:
+def tensors_of(model: Model) -> tuple[list[ValueInfo], list[ValueInfo]]:
+    """The inputs and outputs that clients see. With state, they are those of a step."""
+    if (state := model.state) is None:
+        return model.inputs, model.outputs
+    carried = [output for _, output in carried_pairs(state, model.signature)]
+    inputs = step_signature(state, model.signature).inputs
+    return list(inputs), [info for info in model.outputs if info not in carried]
+
+
+def configuration(model: Model, sequence_timeout: float) -> dict[str, Any]:
     """Triton's `ModelConfig`. With a `max_batch_size`, no tensor's `dims` has the batch axis."""
 
     def tensor(info: ValueInfo) -> dict[str, Any]:
@@ -35,16 +47,21 @@ def configuration(model: Model) -> dict[str, Any]:
             "dims": entry["shape"][bool(rows) :],
         }
 
-    batching = model.batching
-    rows = batching.max_size if batching and not batching.shared else 0
+    batching, (inputs, outputs) = model.batching, tensors_of(model)
+    rows = 0
+    if batching and not (batching.shared or any((batching.axes or {}).values()) or model.state):
+        rows = batching.max_size
     config = {
         "name": model.name,
         "platform": PLATFORM,
         "max_batch_size": min(rows, 2**31 - 1),
-        "input": [tensor(info) | {"optional": info.optional} for info in model.inputs],
-        "output": list(map(tensor, model.outputs)),
+        "input": [tensor(info) | {"optional": info.optional} for info in inputs],
+        "output": list(map(tensor, outputs)),
     }
-    if batching:
+    if model.state:
+        idle = round(min(sequence_timeout * 1e6, 2**63))
+        config["sequence_batching"] = {"max_sequence_idle_microseconds": idle}
+    elif batching:
         config["dynamic_batching"] = {"priority_levels": len(PRIORITIES)}
     return config
 
