@@ -244,7 +244,7 @@ class LocalExecutor(Executor):
                 self._checked.update({"running": -1, outcome: 1})
                 self.tell(Progress())
 
-        if reply.done:  # Its caller has left, and may have reused the inputs, so they prove nothing.
+        if reply.done:  # Its caller has left and may have reused the inputs, which prove nothing.
             return self._checked.update(["cancelled"])
         self._checked["running"] += 1
         self.supervisor.answer_later(reply, review)

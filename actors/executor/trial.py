@@ -23,7 +23,7 @@ from opstage.device.batching.compare import COARSE, EXACT, INEXACT, difference, 
 from opstage.device.batching.examples import SIZES, examples
 from opstage.device.batching.layout import Layout
 from opstage.device.stats import BatchingStatus
-from opstage.device.values.requests import Checked, write_targets
+from opstage.device.values.requests import Checked, is_heavy, write_targets
 from opstage.errors import ClosedError, OutOfMemoryError, OverloadedError, RunError
 from opstage.loader.proof.verdict import Verdict
 from opstage.options import rank
@@ -119,7 +119,10 @@ class Trial:
     def offer(self, inputs: dict[str, Any]) -> None:
         """Copy the first rows of a request, and begin a round once enough different ones fit."""
         self._rest -= 1
-        if self.busy or self._rest > 0 or not self._open or not (whole := self._case(inputs)).key:
+        if self.busy or self._rest > 0 or not self._open:
+            return
+        # Its strings would be converted again, on the event loop.
+        if is_heavy(inputs) or not (whole := self._case(inputs)).key:
             return
         for index in range(min(whole.rows, ROWS)):
             row = self._case(self._layout.row(inputs, index))

@@ -231,6 +231,15 @@ async def test_a_caller_that_leaves_and_reuses_its_input_does_not_stop_the_joini
     assert (stats.batching.state, stats.batch_sizes[2], stats.cancelled) == ("passed", 1, 1)
 
 
+@pytest.mark.parametrize(("strings", "state"), [(2, "passed"), (20_000, "trial")])
+async def test_rows_with_too_many_strings_for_the_loop_are_not_tried(strings, state):
+    source = model_of("g (string[n, k] s, float[n, 1] x) => (float[n, 1] y) { y = demo.Spy(x) }")
+    warmup = {"s": np.full((4, strings), "a", object), "x": RANDOM.random((4, 1), "f")}
+    async with opstage.open_runtime() as runtime:
+        model = await runtime.load(source, ops=[Spy().op], batching=batching(), warmup=warmup)
+        assert (await status(model)).state == state
+
+
 async def test_an_output_with_no_elements_does_not_stop_the_joining():
     source = model_of("""
         g (float[n, 2] x) => (float[n, 2] y, float[n, 0] none)
