@@ -173,6 +173,7 @@ async def overload(options):
         work = partial(peers.session(path, 1, False).run, None, passage)
         limiter = anyio.CapacityLimiter(CORES)
         theirs = partial(anyio.to_thread.run_sync, work, limiter=limiter)
+        await harness.closed_loop(ours, CORES, options.seconds / 3)
         full = await harness.closed_loop(ours, CORES, options.seconds / 2)
 
         async def capacity():
