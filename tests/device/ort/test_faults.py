@@ -18,7 +18,7 @@ def refusal(model, *paths):
         environment = stack.enter_context(closing(open_environment(1)))
         opened = (open_library(read_bundle(Library(path))) for path in paths)
         handles = [stack.enter_context(closing(library)).handle for library in opened]
-        SessionMaker(environment, 1, SessionOptions(), False, (), handles).make(model, None, [])
+        SessionMaker(environment, 1, SessionOptions(), False, (), handles).make(model, [])
     return caught.value.fault, caught.value.op
 
 
