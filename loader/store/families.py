@@ -50,3 +50,5 @@ class Families:
                 return
             self._families.remove(family)
         family.packs.close()
+        if sum(family.sizes.values()) >= 1 << 20:
+            _core.trim_heap()
