@@ -167,8 +167,9 @@ class _Reading:
 
     def _note(self, path: str) -> None:
         self.stamps.setdefault(path, _stamp(path))
-        inside = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._folder))
-        if self._confined and not inside and os.path.lexists(path):
+        if not (self._confined and os.path.lexists(path)):
+            return
+        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._folder)):
             self.left_folder = True
             raise LoadError(
                 f"{os.path.relpath(path, self._folder)!r} leads outside the served folder, so "
