@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.actors.sleep.tenants import MATRIX, X, matrix, room_for, tenant
-from tests.serving.servers import command, request
+import opstage
+from tests.actors.sleep.tenants import MATRIX, Valve, X, matrix, room_for, tenant
+from tests.serving.servers import client_of, command, request
+from tests.support import one_op
 
 pytestmark = pytest.mark.trio_only
 
@@ -30,3 +32,12 @@ def test_tenants_take_turns_beside_a_model_whose_file_keeps_it_awake(tmp_path):
         assert figures("wake_seconds_count") == {"t0": 2, "t1": 1}
         assert figures("sleeps_total") == {"t0": 1, "t1": 1}
         assert figures("resident_bytes")[None] // MATRIX == 2
+
+
+async def test_a_failed_waking_is_the_servers_fault():
+    valve = Valve()
+    async with opstage.open_runtime() as runtime, client_of(opstage.asgi_app(runtime)) as client:
+        await runtime.load(one_op("Valve"), name="m", ops=[valve.op], lazy=True)
+        valve.failure, body = ValueError("no table"), request(name=runtime["m"].inputs[0].name)
+        response = await client.post("/v2/models/m/infer", json=body)
+    assert response.status_code == 500 and "no table" in response.json()["error"]

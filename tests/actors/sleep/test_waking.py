@@ -13,7 +13,7 @@ import opstage
 from opstage import events
 from tests.actors.sleep.tenants import MATRIX, Valve, X, answers, tenant
 from tests.crowd import queued
-from tests.support import NEG, one_op, until
+from tests.support import NEG, one_op, scale_library, until
 
 
 async def load_valve(runtime, valve, **options):
@@ -184,3 +184,35 @@ async def test_threads_descriptors_and_mappings_do_not_grow_with_sleeping_models
                 before = held()
         # The threads that run requests come and go.
         await until(lambda: all(now <= was + 2 for now, was in zip(held(), before, strict=True)))
+
+
+async def test_a_waking_that_hangs_times_out_and_holds_up_neither_others_nor_the_close():
+    valve = Valve()
+    try:
+        async with opstage.open_runtime(shutdown_timeout=0.05) as runtime:
+            model, name = await load_valve(runtime, valve, timeout=1)
+            with pytest.raises(opstage.LoadTimeoutError, match="cannot wake"):
+                await model.run({name: [1.0]})
+            await answers(await runtime.load(tenant(1), lazy=True), 1)
+            valve.starts.set()
+            await model.run({name: [2.0]})
+            model, name = await load_valve(runtime, valve)
+            before = valve.instances
+            with anyio.move_on_after(0.01):
+                await model.run({name: [3.0]})
+            await until(lambda: valve.instances > before)
+    finally:
+        valve.starts.set()
+    assert valve.seen == [2]
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+async def test_a_package_wakes_after_it_has_been_deleted(isolate, tmp_path):
+    package = await opstage.pack(
+        tenant(1, op="Scale"), ops=[scale_library()], output=tmp_path / "m.opstage"
+    )
+    async with opstage.open_runtime() as runtime:
+        model = await runtime.load(package, trust=True, lazy=True, isolate=isolate)
+        package.unlink()
+        assert not model.resident
+        await answers(model, 1)
