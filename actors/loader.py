@@ -147,7 +147,7 @@ class Loader(Actor):
     def _release_weights(self, message: ReleaseWeights, reply: Reply[None]) -> None:
         self._weights.discard(message.lease)
         if message.lease.revoke():
-            self.supervisor.in_thread(message.lease.release, reply, patient=True)
+            self.supervisor.in_thread(message.lease.release, self.hand_over(reply), patient=True)
         else:
             reply.resolve(None)
 
@@ -169,7 +169,7 @@ class Loader(Actor):
         if entry and message.lease.number in entry.leases:
             entry.leases.remove(message.lease.number)
             if not entry.leases:
-                entry.releaser = reply
+                entry.releaser = self.hand_over(reply)
                 return self._advance(entry)
         reply.resolve(None)
 

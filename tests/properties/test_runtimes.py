@@ -6,6 +6,7 @@ Graphs run on the core's own threads, so when a run ends is the one thing that n
 import itertools
 from functools import cache
 
+import pytest
 import trio
 from hypothesis import strategies as st
 
@@ -238,3 +239,12 @@ def few_failures(plan):
 @for_all_scenes(40, plans(CALLS | FAILURES).filter(few_failures))
 async def test_actors_that_fail_within_their_budget_serve_again_and_leak_nothing(**scene):
     assert [fault for fault in await rehearse(**scene) if "ActorFailed" not in str(fault)] == []
+
+
+@pytest.mark.trio_only
+async def test_a_loader_that_fails_at_any_turn_of_an_unload_lets_it_finish():
+    first = {"signature": 1, "batching": None, "max_queue": 1, "lazy": False}
+    for pause in range(4, 40):
+        plan = [[(4, 0, ("unload", None), None)], [(pause, 0, ("fail", "loader"), None)]]
+        faults = await rehearse(first, plan, [(0, 6), (0, 2)], 1)
+        assert [fault for fault in faults if "ActorFailed" not in str(fault)] == []
