@@ -10,8 +10,9 @@ from opstage.device.values.arrays import Array
 EXACT, COARSE, INEXACT = 1e-4, 2e-2, 0.5
 """The share of an output's magnitude by which it may move: in float32; in a graph that computes in
 fewer bits; and in one that `allow_inexact` let in."""
-_SENTINEL = 1e4
-"""Values this large mark masked places, and say nothing of an output's magnitude."""
+_SENTINEL = 5e3
+"""Values this large, and far above the rest, mark masked places. They say nothing of an output's
+magnitude."""
 
 
 def difference(
@@ -53,8 +54,10 @@ def _differs(right: Array, got: Array, tolerance: float) -> str:
     # Rounding is in proportion to the terms of a sum, so a result near zero is judged by the rest.
     sizes = np.abs(right.astype(wide))
     usual = sizes.max(initial=0, where=sizes < _SENTINEL)
+    if usual > _SENTINEL / 10:
+        usual = sizes.max(initial=0, where=np.isfinite(sizes))
     if right.size < 16:
         usual = max(usual, 0.1 * min(1, 1e3 * usual))
-    error = np.abs(one - other).max(initial=0)
-    allowed = tolerance * max(usual, np.abs(one).max(initial=0))
-    return f"moved by {error:.2g}" if error > allowed else ""
+    errors = np.abs(one - other)
+    errors = errors[errors > tolerance * np.maximum(usual, np.abs(one))]
+    return f"moved by {errors.max():.2g}" if errors.size else ""

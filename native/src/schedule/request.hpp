@@ -55,7 +55,8 @@ struct Request : Ticket, Arguments {
   std::atomic<bool> cancelled{false}, started{false}, done{false};
 
   // The scheduler's, under its lock.
-  bool polled = false, dropped = false;
+  std::atomic<bool> polled{false};  // The caller also reads it without the lock.
+  bool dropped = false;
   size_t runs = 0;  // Those under way with rows of it.
   int64_t queued_at = 0;
 };
