@@ -76,8 +76,13 @@ def test_a_sequence_keeps_its_state_whichever_worker_takes_its_requests(tmp_path
         for times, number in itertools.product((1, 2, 3), numbers):
             answer = step(number, sequence_start=times == 1).json()
             assert answer["outputs"][0]["data"] == [times * number]
-        assert completed(client) == 27
-        assert 'responses_total{status="200"} 28.0' in client.get("/metrics").text
+        large = request([1]) | {"id": "i" * 300_000, "parameters": {"sequence_id": "large"}}
+        for total in 1, 2:  # One of the two is passed on.
+            large["parameters"]["sequence_start"] = total == 1
+            answer = client.post("/v2/models/m/infer", json=large, headers=ANEW).json()
+            assert (answer["outputs"][0]["data"], answer["id"]) == ([total], large["id"])
+        assert completed(client) == 29
+        assert 'responses_total{status="200"} 30.0' in client.get("/metrics").text
         os.kill(dead := min(workers_of(process)), signal.SIGKILL)
         wait_for(lambda: dead not in workers_of(process))
         wait_for(lambda: all(step(100 + n, sequence_start=True).is_success for n in numbers))

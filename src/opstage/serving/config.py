@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -81,6 +81,8 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
     except msgspec.ValidationError as error:
         message = str(error).replace(" | null", "").replace("`$", f"`{where}")
         place = "" if " - at " in message else f" - at `{where}`"
+        if get_origin(kind) is Literal:
+            place += f"; use one of {', '.join(map(repr, get_args(kind)))}"
         raise ValueError(message.replace("object", "table") + place) from None
 
 
