@@ -1,6 +1,6 @@
 """opstage's own app under Granian and uvicorn, for `bench.http`. `FOLDER` and `THREADS` set it up.
 
-Granian gets RSGI, its quickest interface, and there the app does not watch for clients that leave.
+Granian gets RSGI, its quickest interface, where bodies come whole and clients that leave go unseen.
 """
 
 import asyncio
@@ -44,8 +44,7 @@ class Rsgi:
 
     async def __rsgi__(self, scope, protocol):
         async def receive():
-            chunk = await anext(protocol, None)
-            return {"type": "http.request", "body": chunk or b"", "more_body": chunk is not None}
+            return {"type": "http.request", "body": await protocol()}
 
         headers = {name.encode(): value.encode() for name, value in scope.headers.items()}
         size = int(headers.get(b"content-length", SMALL + 1))

@@ -10,13 +10,13 @@ import multiprocessing
 import re
 import tempfile
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import onnx
 
 from bench import harness
-from bench.http import HOSTS, Server, one_node
+from bench.http import Server, one_node
 from opstage.serving.app import MAX_BODY_SIZE
 
 PERIOD = 0.002
@@ -90,30 +90,22 @@ def latencies(server, name, seconds):
     return times
 
 
-def peak_memory(pid):
-    peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):
-            peak = max([peak, *map(peak_memory, children.read_text().split())])
-    return peak
-
-
 def main(argv):
     parser = harness.parser(__doc__, rounds=1, seconds=3)
-    parser.add_argument("--servers", nargs="+", choices=["opstage", *HOSTS], default=["opstage"])
     options = parser.parse_args(argv)
     print(harness.hardware(), flush=True)
     graph, inputs = one_node()
-    for kind in options.servers:
-        with tempfile.NamedTemporaryFile(suffix=".onnx") as file, ExitStack() as stack:
-            onnx.save(graph, file.name)
-            server = Server(kind, {"batch": 1}, file.name, inputs, stack)
-            server.check(-inputs["x"])
-            rows = []
-            for name in list(BODIES)[: 1 if options.quick else None]:
-                rounds = (latencies(server, name, options.seconds) for _ in range(options.rounds))
-                times = [each for turn in rounds for each in turn]
-                figures = (harness.duration(harness.percentile(times, p)) for p in (50, 99, 100))
-                rows.append([name, *figures])
-            title = f"{kind}, whose memory reached {peak_memory(server.process.pid) >> 10} MB"
-            harness.print_table(title, ["the neighbour sends", "p50", "p99", "longest"], rows)
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file, ExitStack() as stack:
+        onnx.save(graph, file.name)
+        server = Server("opstage", {"batch": 1}, file.name, inputs, stack)
+        server.check(-inputs["x"])
+        rows = []
+        for name in list(BODIES)[: 1 if options.quick else None]:
+            rounds = (latencies(server, name, options.seconds) for _ in range(options.rounds))
+            times = [each for turn in rounds for each in turn]
+            figures = (harness.duration(harness.percentile(times, p)) for p in (50, 99, 100))
+            rows.append([name, *figures])
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+    peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) >> 10
+    title = f"A small request's latency. The server's memory reached {peak} MB"
+    harness.print_table(title, ["the neighbour sends", "p50", "p99", "longest"], rows)

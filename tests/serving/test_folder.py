@@ -213,6 +213,7 @@ def test_the_toml_gives_the_options_of_load(tmp_path, encode):
     ("text", "cause"),
     [
         (b"max_queu = 1", r"unknown key 'max_queu' \(did you mean 'max_queue'"),
+        (b'priority = "HIGH"', "'HIGH'.*use one of 'high', 'normal', 'low'"),
         (b"trust = true", "unknown key 'trust'"),
         (b"[batching]\nmax_batch_size = 1", "'max_batch_size' in batching.*'max_size'"),
         (b"[batching]\nmax_queue = 1", "move it above"),
