@@ -332,7 +332,7 @@ async def test_a_body_and_its_answer_are_freed_without_the_collector(ending, mon
     monkeypatch.setattr(_core, "write_plain", large)
     maps, make = [], mmap.mmap
     noting = lambda *args: maps.append(weakref.ref(made := make(*args))) or made  # noqa: E731
-    monkeypatch.setattr(budget.mmap, "mmap", noting)
+    monkeypatch.setattr(budget, "mmap", SimpleNamespace(mmap=noting, MAP_PRIVATE=mmap.MAP_PRIVATE))
     async with serving() as server, AsyncExitStack() as stack:
         raw = stack.enter_context(socket.create_connection(server.address, 10))
         stack.callback(gc.enable)
