@@ -146,6 +146,8 @@ $(VENV)/release.ready: $(VENV)/tools.ready
 $(VENV)/%.ready: $(VENV)/tools.ready $(CORE) | $(OVERLAY)
 	@echo 'Building opstage and installing its "$*" extra; the first time takes a few minutes.'
 	PYTHONPATH= $(PIP) install --no-build-isolation --config-settings=build-dir=$(VENV)/build -e '.[$*]'
+	@# Only its model file is used, so the PyTorch that it asks for is left out.
+	$(if $(filter test bench,$*),$(PIP) install --no-deps 'silero-vad~=6.3')
 	@touch $@
 
 $(OVERLAY): | $(VENV)/tools.ready

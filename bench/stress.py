@@ -23,7 +23,8 @@ from bench.stress_checks import Order, drains, held_by, held_by_process, logged_
 from bench.stress_http import endpoint
 from bench.stress_models import Pantry
 from bench.stress_operations import WrongAnswerError
-from bench.stress_sleep import WEIGHT_LIMIT, WithSleep
+from bench.stress_sequences import WithSequences
+from bench.stress_sleep import WEIGHT_LIMIT
 
 MIX = {
     "cancel": (30_000, 300),
@@ -37,6 +38,8 @@ MIX = {
     "reselect": (150, 6),
     "doze": (1_500, 120),
     "doze_in_sequence": (300, 30),
+    "converse": (3_000, 150),
+    "swap_talker": (50, 9),
     "swap_sleeper": (50, 6),
     "prune": (100, 8),
     "kill": (8, 1),
@@ -125,7 +128,7 @@ class Stress:
             ):
                 tasks.start_soon(self.order.follow, events)
                 async with endpoint(runtime) as post:
-                    await self._mix(WithSleep(runtime, self._pantry, post, self.order))
+                    await self._mix(WithSequences(runtime, self._pantry, post, self.order))
                 await drains(left_in_runtime, self.fault, LINGER)
             await drains(left_in_process, self.fault, LINGER)
 

@@ -10,6 +10,7 @@ using namespace opstage;
 namespace {
 
 constexpr int64_t kTickNs = 4'000'000;
+constexpr uint64_t kConvoyKey = 99;
 
 struct Model : Tenant {
   int64_t fixed_ns, ns_an_element;
@@ -42,6 +43,7 @@ class Simulation {
       std::cin >> call.arrives >> model >> call.priority >> call.rows >> call.length >> call.key >>
           call.deadline >> call.leaves;
       call.tenant = models_.at(model).get();
+      call.convoy = call.key == kConvoyKey;
       call.size = call.rows * call.length;
     }
   }

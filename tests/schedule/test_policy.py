@@ -343,3 +343,33 @@ def test_long_backlogs_save_up_no_time_while_short_runs_pass_them(play):
     models, learn = [Model(40), Model(40), Model(0.5), Model(40)], [Call(0, n) for n in range(4)]
     story = play(2, models, [*calls, Call(1005, model=3)], learn)
     assert story.starts[8200] <= 1005 + 3 * 40
+
+
+def token(at, **more):
+    """A decoder's, which the simulation knows by its key."""
+    return Call(at, key=99, **more)
+
+
+def decoding(play, calls, cost=40):
+    return play(2, [Model(cost, most_rows=8, joining=EQUAL)], calls, [token(0)])
+
+
+def test_a_token_waits_for_the_run_under_way_and_for_its_callers(play):
+    story = decoding(play, [token(0), token(0), token(10), token(41), token(42)])
+    assert [(run.start, run.threads, run.calls) for run in story.runs] == [
+        (0, 2, [0, 1]),
+        (42, 2, [2, 3, 4]),
+    ]
+
+
+def test_a_token_waits_only_briefly_for_a_caller_that_does_not_come_back(play):
+    assert 45 <= decoding(play, [token(0), token(10)]).starts[1] <= 49
+
+
+@pytest.mark.parametrize("haste", [{"priority": HIGH}, {"deadline": 70}])
+def test_a_token_in_a_hurry_does_not_wait_for_mates(play, haste):
+    assert decoding(play, [token(0), token(10, **haste)]).starts[1] == 10
+
+
+def test_the_tokens_of_a_quick_decoder_run_side_by_side(play):
+    assert decoding(play, [token(0), token(1)], cost=4).starts[1] == 1

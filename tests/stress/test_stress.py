@@ -1,5 +1,6 @@
 """A short stress run, and proof that each of its checks notices a fault put into the runtime."""
 
+import itertools
 import logging
 import os
 import subprocess
@@ -16,6 +17,7 @@ from bench.stress_models import Pantry
 from opstage import events
 from opstage.actors.executor.local import LocalExecutor
 from opstage.actors.executor.messages import Run
+from opstage.actors.executor.sequences import Sequences
 from opstage.actors.loader import Loader, ReleaseLease
 from opstage.actors.static.selection import Selection
 from opstage.device.resources import Resources
@@ -37,6 +39,7 @@ async def test_a_short_run_finds_no_fault(pantry):
     assert all(run.outcomes[kind]["done"] for kind in ("run", "pin", "http", "load", "swap"))
     assert run.outcomes["cancel"]["cancelled"] and run.outcomes["fail"]["failed"]
     assert all(run.outcomes[kind]["done"] for kind in ("doze", "doze_in_sequence", "prune"))
+    assert run.outcomes["converse"]["done"] and run.outcomes["swap_talker"]["done"]
     assert run.order.seen[events.ModelSlept]
     assert run.order.seen[events.WorkerDied] and run.order.seen[events.StreamDestroyed]
 
@@ -74,6 +77,13 @@ def requests_get_each_others_inputs(patch, _):
         return run(model, first.setdefault(inputs["x"].shape, inputs), **options)
 
     patch.setattr(opstage.PinnedModel, "run", mixed)
+
+
+def a_sequence_inherits_anothers_state(patch, _):
+    patch.setattr("opstage.sequence.sequence_numbers", itertools.repeat(0))
+    patch.setattr(Sequences, "close", lambda *_: None)
+    opened = Sequences._try_open
+    patch.setattr(Sequences, "_try_open", lambda own, ask: bool(own._open) or opened(own, ask))
 
 
 def a_reselect_changes_nothing(patch, _):
@@ -155,6 +165,7 @@ def a_task_fails(patch, _):
 SABOTAGE = {
     a_swap_keeps_the_old_ops: "wrong answer",
     requests_get_each_others_inputs: "wrong answer",
+    a_sequence_inherits_anothers_state: "wrong answer",
     a_reselect_changes_nothing: "wrong answer",
     an_ask_is_dropped: "hang",
     a_model_refuses_for_no_reason: "unexpected error",

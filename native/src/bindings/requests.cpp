@@ -224,7 +224,7 @@ bool enqueue_step(nb::handle object, StepHandle handle, uint64_t answered, nb::h
   request.sequence = handle.p->sequence, request.handle = nb::borrow(handle.h);
   try {
     request.executor->sequencer()->measure(request);
-    if (alone) request.key = 0, request.urgent = true;
+    if (alone) request.key = 0, request.urgent = true, request.convoy = false;
     if (enqueue(object, receiver, priority, max_queue)) return handle.p->busy = true;
   } catch (...) {
     request.sequence.reset();

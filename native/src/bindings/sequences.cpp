@@ -53,7 +53,7 @@ nb::dict written(Front& front, SequenceHandle& handle) {
 
 void trust_steps(Front& front, bool joins, bool pads, int joined_checks, int padded_checks) {
   Sequencer& sequencer = *front.executor->sequencer();
-  sequencer.pads = pads;
+  sequencer.pads = joins && pads;
   sequencer.joined_checks = Sequencer::Checks(joined_checks);
   sequencer.padded_checks = Sequencer::Checks(padded_checks);
   front.executor->scheduler->set_joining(

@@ -30,6 +30,10 @@ constexpr int64_t kCalmNs = 10'000'000;
 constexpr int64_t kBriefNs = 30'000;
 // How long batches stay short after one has kept a cheaper or more urgent request out; how short.
 constexpr int64_t kPressedNs = 1'000'000'000, kShortBatchNs = 10'000'000;
+// Runs shorter than this form no convoy, since a wait ends only on a tick of the caller's clock.
+constexpr int64_t kConvoyNs = 8'000'000;
+// A convoy waits for its callers for this part of its last run's time.
+constexpr int64_t kConvoyWait = 8;
 
 bool holds_slot(const Plan& plan) { return !plan.aside && !plan.tenant->quarantined; }
 
@@ -38,6 +42,10 @@ bool has_room(const Tenant& tenant) {
 }
 
 Flow& flow_of(const Ticket& ticket) { return ticket.tenant->flows[ticket.priority]; }
+
+bool in_convoy(const Ticket& ticket) {
+  return ticket.convoy && flow_of(ticket).convoy_ns >= kConvoyNs;
+}
 
 // Of its next run, if it had that to itself.
 int64_t cost_of(const Ticket& ticket) {
@@ -90,6 +98,7 @@ void Policy::add(Ticket& ticket, int64_t now) {
   Tenant& tenant = *ticket.tenant;
   enqueue(ticket, now);
   ++tenant.unstarted;
+  if (ticket.convoy && flow_of(ticket).away) --flow_of(ticket).away;
   if (tenant.running >= tenant.most_runs && equals_running(ticket) < tenant.running) {
     tenant.pressed_until = now + kPressedNs;
   }
@@ -115,7 +124,7 @@ void Policy::enqueue(Ticket& ticket, int64_t now) {
   queue.insert(ticket, after);
   ticket.place = Ticket::Place::queued;
   flow.occupied |= 1u << ticket.queue;
-  ++flow.waiting, ++queued_;
+  ++flow.waiting, ++queued_, convoys_ += ticket.convoy;
 }
 
 void Policy::dequeue(Ticket& ticket) {
@@ -126,6 +135,7 @@ void Policy::dequeue(Ticket& ticket) {
   Flow& flow = flow_of(ticket);
   flow.queues[ticket.queue].remove(ticket);
   if (flow.queues[ticket.queue].size() == 0) flow.occupied &= ~(1u << ticket.queue);
+  convoys_ -= ticket.convoy;
   if (--queued_, --flow.waiting == 0) std::erase(flows_, &flow);
 }
 
@@ -151,17 +161,18 @@ Ticket* Policy::best(int64_t now, Limit& found) const {
     if (chosen && end >= soonest) continue;
     auto& allowed = limits[flow->any().priority];
     if (!allowed) allowed = limit(flow->any().priority, now);
-    if (Ticket* ticket = head(*flow, *allowed)) chosen = ticket, soonest = end, found = *allowed;
+    if (Ticket* ticket = head(*flow, *allowed, now))
+      chosen = ticket, soonest = end, found = *allowed;
   }
   return chosen;
 }
 
 // The oldest that may start, unless another is much cheaper and small ones have credit left.
-Ticket* Policy::head(const Flow& flow, const Limit& limit) const {
+Ticket* Policy::head(const Flow& flow, const Limit& limit, int64_t now) const {
   if (!limit.total || !has_room(*flow.any().tenant)) return nullptr;
   Ticket *first = nullptr, *smallest = nullptr;
   each_head(flow, [&](Ticket& ticket) {
-    if (!fits(ticket, limit)) return;
+    if (!fits(ticket, limit) || waits_for_convoy(ticket, now)) return;
     if (!smallest) smallest = &ticket;
     if (!first || ticket.due < first->due) first = &ticket;
   });
@@ -194,6 +205,19 @@ bool Policy::fits(const Ticket& ticket, const Limit& limit) const {
   if (!tenant.costs.known()) return limit.total && tenant.running == 0;  // It may be short.
   const int64_t cost = cost_of(ticket), waiting = flow_of(ticket).queues[ticket.queue].size();
   return cost <= limit.each || cost <= limit.total / waiting;
+}
+
+bool Policy::waits_for_convoy(const Ticket& ticket, int64_t now) const {
+  if (!in_convoy(ticket) || ticket.urgent) return false;
+  const Flow& flow = flow_of(ticket);
+  if (std::cmp_greater_equal(flow.queues[ticket.queue].size(), ticket.tenant->most_rows))
+    return false;
+  if (now + time_needed(2 * flow.convoy_ns) > ticket.deadline) return false;
+  if (flow.away && now < flow.convoy_ended + flow.convoy_ns / kConvoyWait) return true;
+  return std::ranges::any_of(running_, [&](const Plan* plan) {
+    const bool own = plan->tenant == ticket.tenant && plan->priority == ticket.priority;
+    return own && plan->convoy && now - plan->started < kRatio * flow.convoy_ns;
+  });
 }
 
 // Its own model's runs that it has no claim to pass, however long they turn out to be.
@@ -247,10 +271,10 @@ void Policy::start(Ticket& first, const Limit& limit, int64_t now, Plan& plan) {
   const bool in_turn = &first == &oldest(flow);
   const int64_t longest =
       std::min(limit.total, now < tenant.pressed_until ? kShortBatchNs : kNever);
-  group(first, {idle_slots(tenant), now, longest}, plan);
+  group(first, {in_convoy(first) ? 1 : idle_slots(tenant), now, longest}, plan);
   plan.tenant = &tenant, plan.priority = first.priority;
   plan.started = now, plan.expected = tenant.costs.estimate(plan.size);
-  plan.aside = false;
+  plan.aside = false, plan.convoy = first.convoy;
   for (Ticket* ticket : plan.tickets) remove(*ticket);
   if (plan.rows < first.rows && (first.taken += plan.rows) < first.rows) {
     // The rest goes to the back, so that other requests get a turn.
@@ -298,6 +322,9 @@ void Policy::finish(Plan& plan, int64_t now, bool complete) {
   Flow& flow = tenant.flows[plan.priority];
   flow.served += (took - (plan.expected ? plan.expected : kGuessNs)) / kWeights[plan.priority];
   if (queued_ == flow.waiting) virtual_time_ = std::max(virtual_time_, flow.served);
+  if (plan.convoy && complete) {
+    flow.convoy_ns = took, flow.convoy_ended = now, flow.away = plan.tickets.size();
+  }
   if (plan.crowded) std::fill(calm_at_.begin() + plan.priority, calm_at_.end(), now + kCalmNs);
 }
 
@@ -334,6 +361,7 @@ size_t Policy::idle_slots(const Tenant& tenant) const {
 
 bool Policy::may_start(const Ticket& ticket, int64_t now) const {
   if (ticket.place != Ticket::Place::queued || !has_room(*ticket.tenant)) return false;
+  if (waits_for_convoy(ticket, now)) return false;
   return busy_ < kSlotsPerThread * threads_ && fits(ticket, limit(ticket.priority, now));
 }
 
@@ -343,6 +371,7 @@ bool Policy::may_start_any(int64_t now) const {
 }
 
 bool Policy::depends_on_time() const {
+  if (convoys_) return true;
   if (shelf_.size() || flows_.empty() || running_.empty()) return shelf_.size();
   const Tenant* one = running_[0]->tenant;
   return one->running < running_.size() || one->unstarted < queued_;

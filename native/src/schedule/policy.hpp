@@ -17,6 +17,9 @@ namespace opstage {
 //            runs that are much longer, do not: it starts beside them, and they yield to it.
 // Deadlines  While others wait, a request that would be late, or would make another late, is
 //            shelved. It still runs if a slot falls idle in time, or if its caller waits on.
+// Convoys    Decoders' tokens share one run on all threads, which reads the weights once. So a
+// token
+//            waits for the run under way, and then briefly for that run's callers to come back.
 class Policy {
  public:
   // The most runs at once, over `threads`.
@@ -59,7 +62,8 @@ class Policy {
   Limit limit(size_t priority, int64_t now) const;
   bool fits(const Ticket& ticket, const Limit& limit) const;
   size_t equals_running(const Ticket& ticket) const;
-  Ticket* head(const Flow& flow, const Limit& limit) const;
+  Ticket* head(const Flow& flow, const Limit& limit, int64_t now) const;
+  bool waits_for_convoy(const Ticket& ticket, int64_t now) const;
   Ticket* best(int64_t now, Limit& found) const;
   bool is_doomed(const Ticket& ticket, int64_t now) const;
   Ticket* salvageable(int64_t now) const;
@@ -73,7 +77,8 @@ class Policy {
   std::vector<Plan*> running_;
   TicketList shelf_;
   size_t queued_ = 0;
-  size_t busy_ = 0;  // Runs that hold a slot.
+  size_t convoys_ = 0;  // Those of them that may be waiting for a convoy.
+  size_t busy_ = 0;     // Runs that hold a slot.
   double virtual_time_ = 0;
   std::array<int64_t, kPriorities> calm_at_{};
   mutable std::vector<int64_t> each_, total_;  // Room for `limit` to sort in.

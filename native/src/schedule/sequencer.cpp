@@ -119,15 +119,20 @@ void Sequencer::measure(Request& step) const {
   // GroupQueryAttention takes several tokens after a past only in a batch of one.
   step.key = step.key && !(in_place && sequence.tokens > 1) ? key_of(step) : 0;
   step.rows = 1;
+  step.convoy = step.key && sequence.tokens == 1 && pads && claims->open > 1 && is_steady(step);
+}
+
+bool Sequencer::is_steady(const Request& step) const {
+  return std::ranges::all_of(step.outputs, [&](const Output& output) {
+    return carry_of[output.index] || plan.outputs[output.index].steady;
+  });
 }
 
 uint64_t Sequencer::key_of(const Request& step) const {
   const Sequence::State& state = step.sequence->kept;
   uint64_t key = step.key;
   auto add = [&](uint64_t number) { key = (std::rotl(key, 23) ^ number) * 0x9E3779B97F4A7C15; };
-  bool padded = plan.mask && pads && std::ranges::all_of(step.outputs, [&](auto& output) {
-                  return carry_of[output.index] || plan.outputs[output.index].steady;
-                });
+  bool padded = plan.mask && pads && is_steady(step);
   for (size_t i = 0; i < plan.carried.size(); ++i) {
     const Carry& carry = plan.carried[i];
     if (carry.in_place) continue;

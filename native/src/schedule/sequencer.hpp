@@ -47,6 +47,7 @@ class Sequencer {
   std::atomic<uint64_t> unproved_answers{0};
 
  private:
+  bool is_steady(const Request& step) const;
   uint64_t key_of(const Request& step) const;
   size_t bytes_for(const std::vector<Value>& values) const;
   bool raise_claim(Sequence& sequence, size_t bytes);

@@ -23,8 +23,11 @@ struct Ticket {
   size_t priority = 1;
   int64_t deadline = kNever;
   bool urgent = false;  // Another request's answer waits for it, or it has had its turn already.
-  int64_t size = 1;     // The elements of its inputs, by which its cost is known.
-  uint64_t key = 0;     // Equal for those that may share a run. Zero if it must run as it came.
+  // A decoder's next token. Its run costs little more with mates, and its caller soon sends
+  // another.
+  bool convoy = false;
+  int64_t size = 1;  // The elements of its inputs, by which its cost is known.
+  uint64_t key = 0;  // Equal for those that may share a run. Zero if it must run as it came.
   int64_t rows = 1, length = 1;
   size_t most_in_run = SIZE_MAX;  // Halved each time that a batch with it fails.
 
@@ -69,6 +72,9 @@ struct alignas(64) Flow {
   mutable double next_cost = 0;  // What its next run will add to that; zero until it is needed.
   int64_t credit = 0;  // The run time that small requests may still take ahead of older ones.
   std::array<TicketList, kQueues> queues;
+  // Of its last convoy: how long it ran, when it ended, and how many of its callers are not back.
+  int64_t convoy_ns = 0, convoy_ended = 0;
+  size_t away = 0;
 
   Ticket& any() const { return *queues[std::countr_zero(occupied)].first(); }
 };
@@ -106,7 +112,7 @@ struct Plan {
   // The policy's.
   int64_t largest = 0;  // The size of the largest of its requests.
   int64_t started = 0, expected = 0;
-  bool crowded = false, aside = false, yielding = false, afresh = false;
+  bool crowded = false, aside = false, yielding = false, afresh = false, convoy = false;
 };
 
 }  // namespace opstage
