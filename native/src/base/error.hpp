@@ -7,18 +7,24 @@
 namespace opstage {
 
 // Why something failed. The kind picks the Python class that a failed request raises.
-struct Error : std::runtime_error {
+struct Error : std::exception {
   enum class Kind { run, memory, input, cancelled, lost, shortage };
 
   explicit Error(const std::string& message, Kind kind = Kind::run,
                  std::shared_ptr<void> cause = {})
-      : std::runtime_error(message), kind(kind), cause(std::move(cause)) {}
+      : kind(kind), cause(std::move(cause)), message_(std::make_shared<std::string>(message)) {}
+
+  const char* what() const noexcept override { return message_ ? message_->c_str() : ""; }
 
   // The same failure, said of `subject`.
   Error of(const std::string& subject) const { return Error(subject + what(), kind, cause); }
 
   Kind kind;
   std::shared_ptr<void> cause;  // A Python exception, which only the bindings look into.
+
+ private:
+  // std::runtime_error shares its text too, but by a count that the Thread sanitizer cannot see.
+  std::shared_ptr<const std::string> message_;
 };
 
 inline Error cancellation() { return Error("the request was cancelled", Error::Kind::cancelled); }

@@ -27,6 +27,7 @@ std::shared_ptr<Block> Job::allocate(size_t size, bool on_gpu) {
 }
 
 Error Job::explain(const Error& reported) const {
+  if (reported.kind == Error::Kind::input && !refusal) return reported;  // No op is to blame.
   const bool says_why = error && (!refusal || std::strstr(error->what(), refusal->what()));
   return says_why ? *error : refusal.value_or(reported);
 }
