@@ -1,6 +1,7 @@
 """Read users' files, which may change meanwhile, and write files that appear whole or never."""
 
 import atexit
+import ctypes
 import errno
 import hashlib
 import os
@@ -15,6 +16,9 @@ from pathlib import Path
 from typing import IO, BinaryIO, NamedTuple
 
 from opstage.errors import LoadError
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC_AND_SEALING = 3
 
 StrPath = str | os.PathLike[str]
 
@@ -197,3 +201,11 @@ def atomically(output: StrPath, check: Callable[[], None] = lambda: None) -> Ite
             os.replace(file.name, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), os.fspath(output)) from None
+
+
+def open_in_memory(name: str) -> int:
+    """The descriptor of a new, empty file. Some builds of Python lack `os.memfd_create`."""
+    number: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC_AND_SEALING)
+    if number < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return number

@@ -1,6 +1,5 @@
 """The files that get loaded: private copies, under names that are never used twice."""
 
-import ctypes
 import fcntl
 import itertools
 import os
@@ -9,13 +8,13 @@ import tempfile
 from collections.abc import Sequence
 
 from opstage.errors import LoadError
+from opstage.loader.files import open_in_memory
 from opstage.loader.libraries import shared
 from opstage.loader.libraries.bundle import Bundle, read_file
 from opstage.loader.libraries.elf import Elf
 from opstage.loader.libraries.elf_edit import Patch, edit_names, edit_symbols
 
-# Some builds of Python lack these names, and `os.memfd_create` too.
-_MFD_CLOEXEC_AND_SEALING = 3
+# Some builds of Python lack these names.
 _F_ADD_SEALS = 1033
 _SEAL_SIZE, _SEAL_ALL = 6, 15
 
@@ -129,9 +128,7 @@ class Files:
 
 def memory_file(name: str, size: int | None = None) -> int:
     """A new file in memory. With `size`, it can never be made larger."""
-    descriptor: int = shared.libc.memfd_create(name.encode(), _MFD_CLOEXEC_AND_SEALING)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    descriptor = open_in_memory(name)
     if size is not None:
         os.ftruncate(descriptor, size)
         fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEAL_SIZE)

@@ -126,8 +126,8 @@ def main_streams_end_first(patch, _):
 
 
 def shutdowns_never_finish(patch, _):
-    async def release(executor, resources, released):
-        released.set()
+    async def release(executor, resources):
+        executor.released.set()
 
     patch.setattr(LocalExecutor, "_release", release)
 
