@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from opstage import _core
+from opstage.device.ort.forks import no_fork
 from opstage.device.ort.sessions import SessionMaker
 from opstage.device.values.gpu_tensors import GpuStream
 from opstage.errors import ClosedError
@@ -98,6 +99,7 @@ class Resources:
 def free(sessions: list[_core.Session], nodes: list[_core.Node]) -> None:
     """The sessions go first, since they call the nodes."""
     while sessions:
-        sessions.pop().close()
+        with no_fork():
+            sessions.pop().close()
     while nodes:
         nodes.pop().destroy()

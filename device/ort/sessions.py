@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from onnx import helper
 
 from opstage import _core
+from opstage.device.ort.forks import no_fork
 from opstage.device.values.gpu_tensors import GpuStream
 from opstage.errors import LoadError
 from opstage.options import CPU_PROVIDER, DENORMAL_KEY, OPTIMIZATION_LEVELS, SessionOptions
@@ -151,6 +152,7 @@ class SessionMaker:
             raise LoadError(f"{CUDA_PROVIDER} needs a runtime opened with device='cuda:0'")
         return list(providers.items())
 
+    @no_fork()
     def _session(
         self,
         model: bytes | Path | _core.Blob,

@@ -7,6 +7,7 @@ The inputs' axes are taken not to be empty. No branch is decided on that (see `f
 
 import itertools
 import math
+import os
 import threading
 from collections.abc import Hashable, Iterable
 from functools import cached_property, reduce
@@ -33,6 +34,9 @@ class _Unknown:
 _Term: TypeAlias = tuple[_Unknown, ...]
 _unknowns: WeakValueDictionary[Hashable, _Unknown] = WeakValueDictionary()
 _lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 class Poly:
