@@ -149,6 +149,8 @@ async def test_kills_under_load_leave_nothing_hanging_and_nothing_behind(kills):
                 pid = (await next_event(events, WorkerStarted)).pid
                 goal = counts["answered"] + 10
                 await until(lambda goal=goal: counts["answered"] >= goal)
+                os.kill(pid, signal.SIGSTOP)  # So that it has a request when it dies.
+                await anyio.sleep(0.02)
                 os.kill(pid, signal.SIGKILL)
             await next_event(events, WorkerDied)
             finished = True
