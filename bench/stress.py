@@ -138,6 +138,8 @@ class Stress:
         async with anyio.create_task_group() as callers:
             for _ in range(self._callers):
                 callers.start_soon(self._caller, operations, self._deck, start)
+        if not self.faults and next(self._deck, None):
+            self.fault("trouble", "every caller ended before the last operation")
         await self._caller(operations, [("end", self._seed)], start)
         self.kernel_answers = operations.kernel_answers
         if (deaths := self.order.seen[opstage.events.WorkerDied]) > operations.deaths:
