@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import errno
+import fcntl
 import hashlib
 import os
 import re
@@ -18,7 +19,10 @@ from typing import IO, BinaryIO, NamedTuple
 from opstage.errors import LoadError
 
 _libc = ctypes.CDLL(None, use_errno=True)
+# Some builds of Python lack these names, and `os.memfd_create` too.
 _MFD_CLOEXEC_AND_SEALING = 3
+F_ADD_SEALS = 1033
+_SEAL_SIZE = 6
 
 StrPath = str | os.PathLike[str]
 
@@ -203,9 +207,12 @@ def atomically(output: StrPath, check: Callable[[], None] = lambda: None) -> Ite
         raise OSError(error.errno, error.strerror or str(error), os.fspath(output)) from None
 
 
-def open_in_memory(name: str) -> int:
-    """The descriptor of a new, empty file. Some builds of Python lack `os.memfd_create`."""
-    number: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC_AND_SEALING)
-    if number < 0:
+def memory_file(name: str, size: int | None = None) -> int:
+    """A new file in memory. With `size`, it can never be made larger."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC_AND_SEALING)
+    if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return number
+    if size is not None:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, F_ADD_SEALS, _SEAL_SIZE)
+    return descriptor

@@ -10,7 +10,7 @@ import msgspec
 from onnx import ModelProto, NodeProto, TensorProto
 
 from opstage.errors import LoadError
-from opstage.loader.files import Reader, open_in_memory
+from opstage.loader.files import Reader, memory_file
 from opstage.loader.graph.copy import Graph, bring_back, store_left_out
 from opstage.loader.graph.encode import encode
 from opstage.loader.graph.hoist import hoist
@@ -88,7 +88,7 @@ def optimise(
     model, weights = graph.serialize(), graph.weights
     assert isinstance(model, Path) and graph.proto
     weights.keep_only({model.name, *_sizes(graph.proto), *needed})
-    number = open_in_memory("opstage-optimised")
+    number = memory_file("opstage-optimised")
     try:
         if not save(model, f"/proc/self/fd/{number}"):
             return None

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
 from opstage.errors import LoadError
-from opstage.loader.libraries.sealed import Files, Layout, memory_file
+from opstage.loader.files import memory_file
+from opstage.loader.libraries.sealed import Files, Layout
 from opstage.loader.libraries.shared import provider_of
 from opstage.text import readable
 

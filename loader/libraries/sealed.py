@@ -8,15 +8,13 @@ import tempfile
 from collections.abc import Sequence
 
 from opstage.errors import LoadError
-from opstage.loader.files import open_in_memory
+from opstage.loader.files import F_ADD_SEALS, memory_file
 from opstage.loader.libraries import shared
 from opstage.loader.libraries.bundle import Bundle, read_file
 from opstage.loader.libraries.elf import Elf
 from opstage.loader.libraries.elf_edit import Patch, edit_names, edit_symbols
 
-# Some builds of Python lack these names.
-_F_ADD_SEALS = 1033
-_SEAL_SIZE, _SEAL_ALL = 6, 15
+_SEAL_ALL = 15
 
 _serials = itertools.count(1)
 
@@ -123,16 +121,7 @@ class Files:
             paths = {needed: os.fsencode(self.paths[part]) for needed, part in private.items()}
             _write(descriptor, [(0, elf.data), *edits, *edit_names(elf, paths)])
             if not debug:
-                fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEAL_ALL)
-
-
-def memory_file(name: str, size: int | None = None) -> int:
-    """A new file in memory. With `size`, it can never be made larger."""
-    descriptor = open_in_memory(name)
-    if size is not None:
-        os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEAL_SIZE)
-    return descriptor
+                fcntl.fcntl(descriptor, F_ADD_SEALS, _SEAL_ALL)
 
 
 def _spell(folder: str, name: str) -> str:

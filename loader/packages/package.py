@@ -16,7 +16,7 @@ from opstage.loader.files import (
     Region,
     StrPath,
     atomically,
-    open_in_memory,
+    memory_file,
     open_reader,
     stamp_of,
 )
@@ -193,7 +193,7 @@ def _locate(archive: Archive, descriptor: int | None, name: str, stack: ExitStac
         if descriptor is not None and len(starts) == len(entries):
             stack.callback(os.close, number := os.dup(descriptor))
         else:
-            stack.callback(os.close, number := open_in_memory("opstage-package"))
+            stack.callback(os.close, number := memory_file("opstage-package"))
             starts.clear()
             with open(number, "wb", closefd=False) as file:
                 for entry in entries:

@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 
 from opstage.device.values.arrays import Array
-from opstage.loader.libraries.sealed import memory_file
+from opstage.loader.files import memory_file
 
 MAP_FROM = 4 << 20
 """A smaller segment is copied, since a process may only have some 65,000 mappings."""

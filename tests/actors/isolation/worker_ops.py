@@ -16,7 +16,7 @@ import numpy as np
 import opstage
 from opstage.actors.isolation.wire.segments import MAP_FROM
 from opstage.events import WorkerDied, WorkerStarted
-from opstage.loader.libraries.sealed import memory_file
+from opstage.loader.files import memory_file
 from tests.support import model_of, until
 
 
