@@ -1,4 +1,4 @@
-"""The manual's snippets run, and its links lead somewhere."""
+"""The manual's examples run as pasted, and its links lead somewhere."""
 
 import os
 import re
@@ -15,12 +15,8 @@ from markdown_it import MarkdownIt
 from tests.project import snippets
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
-RUNNABLE = [
-    page
-    for page in PAGES
-    if any(snippets.language(info) in ("python", "console") for info, _, _ in snippets.blocks(page))
-]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+RUNNABLE = [page for page in PAGES if any(block.runs for block in snippets.blocks(page))]
 
 
 def run_page(page, folder):
@@ -46,26 +42,60 @@ def run_page(page, folder):
         return process.wait(), log.read()
 
 
+@pytest.mark.slow  # They download and compile, and once in CI is enough.
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
-def test_snippets_run(page, tmp_path):
+def test_examples_run(page, tmp_path):
     status, output = run_page(page, tmp_path)
     assert status == 0, output
 
 
-@pytest.mark.parametrize(
-    "block", ["python\nawait asyncio.sleep(0)\nassert word != 'hi'", "console\n$ grep bye a.txt"]
-)
-def test_a_broken_snippet_is_noticed(block, tmp_path):
-    page = tmp_path / "page.md"
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_block_is_run_or_says_why_not(page):
+    assert list(snippets.faults(page)) == []
+
+
+def page_ending_with(block, folder):
+    page = folder / "page.md"
     page.write_text(
-        '```text title="a.txt"\nhi\n```\n```python notest\nnonsense\n```\n'
-        "```python\nimport asyncio\nword = open('a.txt').read().strip()\nprint(word * 2)\n```\n"
-        f"```{block}\n```\n"
+        'Save a.txt:\n```text title="a.txt"\nhi\n```\n```python notest="nonsense"\n?\n```\n'
+        "```python\nword = open('a.txt').read().strip()\nprint(word * 2)  # hi...\n```\n"
+        f"Then b.c:\n```{block}\n```\n"
     )
-    status, output = run_page(page, tmp_path)
+    return page
+
+
+@pytest.mark.parametrize(
+    ("block", "fault"),
+    [
+        ("python\nassert word != 'hi'", 'page.md", line 14'),
+        ("python\nprint(word)  # bye", "page.md:13: it did not print bye"),
+        ("console\n$ grep bye a.txt", "page.md:13: a command ended with status 1"),
+        ("console\n$ cat a.txt\nbye", "page.md:13: the commands did not print"),
+    ],
+)
+def test_a_broken_example_is_noticed(block, fault, tmp_path):
+    status, output = run_page(page_ending_with(block, tmp_path), tmp_path)
     assert status == 1
     assert output.startswith("hihi\n")
-    assert re.search(r'page.md(", line 14|:12)', output)
+    assert fault in output
+
+
+@pytest.mark.parametrize(
+    ("block", "fault"),
+    [
+        ("sh\nls", "neither run nor marked"),
+        ("sh\nmake test\nmake tea", "has no target tea"),
+        ("python notest\npass", "neither run nor marked"),
+        ("python\nawait word", "would not run in a script"),
+        ("console\nls", "does not begin with"),
+        ('c title="b.c"\nint x;', "no later example uses b.c"),
+        ('c title="c.c"\nint x;\n```\n```console\n$ cc -c c.c', "does not name c.c"),
+    ],
+)
+def test_a_block_that_escapes_the_runner_is_noticed(block, fault, tmp_path):
+    (found,) = snippets.faults(page_ending_with(block, tmp_path))
+    assert found.startswith("page.md:13: ")
+    assert fault in found
 
 
 def inlines(page):
