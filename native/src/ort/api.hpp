@@ -117,6 +117,12 @@
      OrtSession**))                                                                               \
   X(176, RegisterAllocator, OrtStatus*, (OrtEnv*, OrtAllocator*))                                 \
   X(192, HasValue, OrtStatus*, (const OrtValue*, int*))                                           \
+  X(196, SessionOptionsSetCustomCreateThreadFn, OrtStatus*, (OrtSessionOptions*, CreateThread))   \
+  X(197, SessionOptionsSetCustomThreadCreationOptions, OrtStatus*, (OrtSessionOptions*, void*))   \
+  X(198, SessionOptionsSetCustomJoinThreadFn, OrtStatus*, (OrtSessionOptions*, JoinThread))       \
+  X(199, SetGlobalCustomCreateThreadFn, OrtStatus*, (OrtThreadingOptions*, CreateThread))         \
+  X(200, SetGlobalCustomThreadCreationOptions, OrtStatus*, (OrtThreadingOptions*, void*))         \
+  X(201, SetGlobalCustomJoinThreadFn, OrtStatus*, (OrtThreadingOptions*, JoinThread))             \
   X(204, SessionOptionsAppendExecutionProvider_CUDA_V2, OrtStatus*,                               \
     (OrtSessionOptions*, const OrtCUDAProviderOptionsV2*))                                        \
   X(205, CreateCUDAProviderOptions, OrtStatus*, (OrtCUDAProviderOptionsV2**))                     \
@@ -175,6 +181,9 @@ struct OrtTensorTypeAndShapeInfo;
 struct OrtThreadingOptions;
 struct OrtTypeInfo;
 struct OrtValue;
+
+using CreateThread = const void* (*)(void* options, void (*work)(void*), void* argument);
+using JoinThread = void (*)(const void* thread);
 
 struct OrtApiBase {
   const void* (*GetApi)(uint32_t);

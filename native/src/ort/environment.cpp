@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "ort/allocator.hpp"
+#include "ort/crew.hpp"
 #include "ort/prose.hpp"
 
 namespace opstage::ort {
@@ -46,17 +47,27 @@ void open_library(const std::string& path) {
   api_base = base;
 }
 
-OrtEnv* create(int threads) {
+void create(int threads) {
   auto pools = make(api.ReleaseThreadingOptions, api.CreateThreadingOptions);
   check(api.SetGlobalIntraOpNumThreads(pools.get(), threads));
   check(api.SetGlobalInterOpNumThreads(pools.get(), 1));
   // A shared pool cannot be told that a run has ended, and would spin on for some 50 ms.
   check(api.SetGlobalSpinControl(pools.get(), 0));
+  Crew crew;
+  crew.staff(pools.get());
   // Every failure reaches its caller, so none needs logging as well.
   auto created =
       make(api.ReleaseEnv, api.CreateEnvWithGlobalThreadPools, kFatal, "opstage", pools.get());
   check(api.RegisterAllocator(created.get(), &host_allocator()));
-  return created.release();
+  if (!crew.start()) {
+    throw Error("the system refuses to start " + std::to_string(threads) +
+                " threads; give open_runtime a smaller threads=");
+  }
+  shared.handle = created.release();
+  // If another library has made the process's environment, we get that one, and no pool.
+  shared.threads = crew.wanted() ? threads : 1;
+  shared.gpus.clear();
+  shared.born = process::generation();
 }
 
 }  // namespace
@@ -70,12 +81,7 @@ void check(OrtStatus* status) {
 Environment::Environment(const std::string& library, int wanted) {
   std::lock_guard lock(shared.mutex);
   if (!api_base) open_library(library);
-  if (!shared.handle) {
-    shared.handle = create(wanted);
-    shared.threads = wanted;
-    shared.gpus.clear();
-    shared.born = process::generation();
-  }
+  if (!shared.handle) create(wanted);
   ++shared.references;
   handle = shared.handle;
   threads = shared.born == process::generation() ? shared.threads : 0;

@@ -63,7 +63,7 @@ void SessionGraph::run(Job& job, Arguments& arguments) const {
   job.in_wide_session = job.threads > 1 || !narrow_->ready();
   const Session& session = job.in_wide_session ? *wide_ : *narrow_;
   try {
-    check(api.Run(session.handle(), static_cast<RunOptions&>(*job.lane->brake).handle.get(),
+    check(api.Run(session.handle_to_run(), static_cast<RunOptions&>(*job.lane->brake).handle.get(),
                   input_names.data(), given.data(), given.size(), output_names.data(), made.size(),
                   made.data()));
   } catch (const Error& reported) {

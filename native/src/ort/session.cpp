@@ -10,6 +10,18 @@ namespace {
 // Making a session costs about as much as this many runs, so one that is wanted less is not made.
 constexpr uint64_t kDemands = 4;
 
+// Only a pool that a session owns can spin between nodes and stop when the run ends, which makes a
+// lone run a tenth quicker. This many sessions with large weights have one. The rest share a pool.
+constexpr int kOwnPools = 8;
+
+// Null if all are taken.
+std::shared_ptr<void> permit_for_pool() {
+  static std::atomic<int> taken;
+  const bool free = ++taken <= kOwnPools;
+  const std::shared_ptr<void> permit(&taken, [](void*) { --taken; });
+  return free ? permit : nullptr;
+}
+
 bool flushes_denormals(const SessionSettings& settings) {
   const auto found = settings.config.find("session.set_denormal_as_zero");
   return found != settings.config.end() && found->second == "1";
@@ -81,7 +93,11 @@ Session::Session(std::shared_ptr<Environment> environment, ModelBytes model,
 void Session::Parts::build() {
   // Constants are folded on this thread, and the process's first session would leave it changed.
   const Denormals denormals(flushes_denormals(settings));
+  if (!settings.threads && !settings.weights.empty() && (pool_permit = permit_for_pool())) {
+    settings.threads = environment->threads;
+  }
   auto options = make_options(settings);
+  if (settings.threads > 1) crew.staff(options.get());
   ops.add(settings.nodes, settings.gpu_stream != 0, options.get());
   weights = lend_weights(settings.weights, options.get());
   const OrtEnv* env = environment->handle;
@@ -128,6 +144,12 @@ bool Session::ready() const {
 
 OrtSession* Session::handle() const {
   return parts_ && parts_->built ? parts_->session.get() : throw Error("the session is not open");
+}
+
+OrtSession* Session::handle_to_run() const {
+  OrtSession* session = handle();
+  parts_->crew.start();
+  return session;
 }
 
 const std::set<std::string>& Session::inferred() const {

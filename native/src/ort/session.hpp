@@ -8,6 +8,7 @@
 
 #include "base/library.hpp"
 #include "ops/node.hpp"
+#include "ort/crew.hpp"
 #include "ort/custom_op.hpp"
 #include "ort/environment.hpp"
 #include "ort/types.hpp"
@@ -18,7 +19,7 @@ namespace opstage::ort {
 using Entries = std::map<std::string, std::string>;
 
 struct SessionSettings {
-  int threads = 1;  // Zero for the shared pool.
+  int threads = 1;  // Zero for as many as the shared pool has, in that or in a pool of its own.
   int optimization = 0;
   Entries config;
   std::vector<std::pair<std::string, Entries>> providers;
@@ -52,6 +53,8 @@ class Session {
   // fails.
   bool ready() const;
   OrtSession* handle() const;
+  // As `handle`, with the threads of its own pool started.
+  OrtSession* handle_to_run() const;
   std::vector<std::pair<std::string, Type>> describe(Side side) const;
   Metadata metadata() const;
   // For each output, whether the graph makes it on the GPU.
@@ -69,6 +72,8 @@ class Session {
     std::shared_ptr<Environment> environment;
     ModelBytes model;
     SessionSettings settings;
+    std::shared_ptr<void> pool_permit;
+    Crew crew;
     CustomOps ops;
     std::vector<Owned<OrtValue>> weights;
     Owned<OrtSession> session{nullptr, nullptr};

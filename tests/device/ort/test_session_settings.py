@@ -12,7 +12,7 @@ import pytest
 
 import opstage
 from opstage import SessionOptions
-from tests.support import NEG, build, model_of, one_op
+from tests.support import build, model_of, one_op
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the setting is x86's")
 
@@ -80,9 +80,10 @@ async def test_a_setting_of_the_thread_pool_gets_the_model_a_pool_of_its_own(key
 
     async with opstage.open_runtime(threads=16) as runtime:
         before = threads()
-        await runtime.load(NEG)
+        await (await runtime.load(ADD)).run({"x": TINY})
         assert len(threads() - before) < 15
-        await runtime.load(NEG, session=SessionOptions(config={key: 1}))
+        model = await runtime.load(ADD, session=SessionOptions(config={key: 1}))
+        await model.run({"x": TINY})
         assert len(threads() - before) >= 15
 
 
