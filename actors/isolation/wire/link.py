@@ -8,6 +8,7 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -161,7 +162,9 @@ class Link:
         body, blocks, undelivered = self._outbox[0]
         descriptor = None
         try:
-            await anyio.wait_writable(self._socket)
+            # uvloop cannot watch a socket whose other end has died. The write says what is wrong.
+            with suppress(RuntimeError):
+                await anyio.wait_writable(self._socket)
             if blocks.size >= MAP_FROM:
                 with anyio.CancelScope(shield=True):
                     descriptor = await self._supervisor.offload(blocks.write)
