@@ -291,6 +291,11 @@ int simulated_fault(const char* missing) {
   return fault(missing + std::string(" is not simulated"), kNotSupported);
 }
 
+size_t simulated_bytes_in_use() {
+  Lock lock(state.mutex);
+  return bytes_in_use();
+}
+
 // Sets how many bytes the GPUs have between them, and gives what that was.
 size_t simulated_capacity(size_t bytes) {
   Lock lock(state.mutex);

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import tempfile
 from contextlib import contextmanager
@@ -67,8 +68,10 @@ def faults():
 
 @contextmanager
 def capacity(size):
-    """For a while, the simulated GPU has only this many bytes."""
-    driver().simulated_capacity.restype = ctypes.c_size_t
+    """For a while, the simulated GPU has only this many more bytes, whatever earlier tests left."""
+    gc.collect()
+    driver().simulated_capacity.restype = driver().simulated_bytes_in_use.restype = ctypes.c_size_t
+    size += driver().simulated_bytes_in_use()
     before = driver().simulated_capacity(ctypes.c_size_t(size))
     try:
         yield

@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,6 +23,7 @@ from opstage.actors.loader import Loader, ReleaseLease
 from opstage.actors.static.selection import Selection
 from opstage.device.resources import Resources
 from opstage.loader.libraries.library import OpenLibrary
+from tests.support import scale_library
 
 ROOT = Path(__file__).parents[2]
 
@@ -137,7 +139,15 @@ def leases_are_kept(patch, _):
 
 
 def libraries_stay_open(patch, stack):
-    close = OpenLibrary.close
+    """One of them is new, since an earlier test may have left all the others in the process."""
+    load, close = opstage.Runtime.load, OpenLibrary.close
+    unique = Path(stack.enter_context(tempfile.TemporaryDirectory()), "unique.so")
+    unique.write_bytes(Path(scale_library()).read_bytes() + os.urandom(16))
+
+    def with_another(runtime, source, ops=(), **options):
+        return load(runtime, source, ops=[*ops, unique], **options)
+
+    patch.setattr(opstage.Runtime, "load", with_another)
     patch.setattr(OpenLibrary, "close", lambda held, _: stack.callback(close, held) and None)
 
 
