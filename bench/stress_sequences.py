@@ -9,7 +9,7 @@ import onnx.parser
 
 import opstage
 from bench.stress_models import with_ballast
-from bench.stress_operations import WrongAnswerError
+from bench.stress_operations import ABANDONED, WrongAnswerError
 from bench.stress_sleep import WithSleep
 
 CAPACITY = 100
@@ -74,8 +74,12 @@ class WithSequences(WithSleep):
         await super().end(random)
 
     async def converse(self, random):
-        steps = self._converse(random.choice([*_KINDS]), random)
-        return await self._perhaps_abandon(random, 0.02, steps)
+        """It gives up on steps or on the whole, never both: when `asyncio.timeout` and an anyio
+        scope around it end in one turn of the loop, neither catches the cancellation."""
+        kind = random.choice([*_KINDS])
+        if random.random() < ABANDONED:
+            return await self._within(random, 0.02, self._converse(kind, random, patient=True))
+        return await self._converse(kind, random)
 
     async def swap_talker(self, random):
         model = self._talkers[kind := random.choice([*_KINDS])]
@@ -83,7 +87,7 @@ class WithSequences(WithSleep):
             await model.swap(talker(kind, model.version + 1))
         return "done"
 
-    async def _converse(self, kind, random):
+    async def _converse(self, kind, random, patient=False):
         async def step(tokens):
             x = np.repeat(np.float32(tokens)[None, :, None], 16, axis=2)
             fits = kind == "fixed" or len(said) + len(tokens) <= CAPACITY
@@ -104,5 +108,6 @@ class WithSequences(WithSleep):
             )
             for count in counts:
                 tokens = random.choices(range(1, 100), k=count)
-                await self._perhaps_abandon(random, 2e-3, step(tokens))
+                call = step(tokens)
+                await (call if patient else self._perhaps_abandon(random, 2e-3, call))
         return "done"
