@@ -7,6 +7,7 @@ from functools import partial
 import anyio
 
 from opstage.actors.device import Services
+from opstage.actors.download import download
 from opstage.actors.executor.executor import Executor
 from opstage.actors.executor.local import LocalExecutor
 from opstage.actors.executor.messages import (
@@ -61,6 +62,7 @@ async def start_version(
     executor: Executor | None = None
     number, kept = (previous.executor.spec.version + 1, previous.libraries) if previous else (1, {})
     try:
+        source = await download(supervisor, source)  # The timeout is for what hangs.
         with anyio.move_on_after(options.timeout):
             reading = await supervisor.offload(
                 partial(read_spec, name, number, source, options, kept)

@@ -177,13 +177,17 @@ def read_skeleton(source: ModelSource) -> ModelProto | None:
         return None if is_ort_format(reader.head()) else parse_model(reader, whole=False)[0]
 
 
+def data_locations(source: ModelSource) -> list[str]:
+    """The external-data locations that the model uses."""
+    proto = read_skeleton(source)
+    return sorted(_by_location(source, proto)) if proto else []
+
+
 def external_files(
     source: ModelSource, on_path: Callable[[str], None] = lambda _: None
 ) -> dict[str, str | Region]:
     """Where each external-data location that the model uses is. `on_path` sees each path first."""
-    proto = read_skeleton(source)
-    locations = sorted(_by_location(source, proto)) if proto else []
-    files = {location: _locate(source, location) for location in locations}
+    files = {location: _locate(source, location) for location in data_locations(source)}
     for location, path in files.items():
         if isinstance(path, str):
             on_path(path)

@@ -88,9 +88,9 @@ class Facts(msgspec.Struct, frozen=True):
     states: list[State] = []
 
 
-def inspect(path: str) -> Facts:
-    """A package is verified as it is read. Blocks."""
-    name = readable(path)
+def inspect(path: str, label: str | None = None) -> Facts:
+    """A package is verified as it is read. `label` stands for the path in the facts. Blocks."""
+    name = readable(label or path)
     with open_reader(f"file {name!r}", path) as reader:
         head = reader.head()
     if head.startswith(b"\x7fELF") or re.search(r"\.so[.\d]*$", path):

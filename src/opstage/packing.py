@@ -11,6 +11,7 @@ import anyio
 from opstage import _core
 from opstage.actors.base.actor import log
 from opstage.actors.base.supervisor import Supervisor
+from opstage.actors.download import download
 from opstage.actors.options import OpSource, sort_ops
 from opstage.actors.spec import Source, check_source
 from opstage.device.cpus import usable_cpus
@@ -53,6 +54,7 @@ async def pack(
     attempt = Attempt()
     try:
         async with Supervisor() as supervisor:
+            source = await download(supervisor, source)
             with anyio.move_on_after(limit):
                 await supervisor.offload(partial(_pack, source, libraries, output, attempt))
                 return Path(output)

@@ -31,6 +31,7 @@ def test_importing_needs_no_extra_and_leaves_the_engine_alone():
     code = "import sys, opstage.cli; opstage.cli.invoke(['--help']); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1]
     optional = {
+        "huggingface_hub",
         "onnxruntime",
         "prometheus_client",
         "ray",

@@ -11,10 +11,10 @@ LAYERS = ("actors", "device", "loader")
 ORDER = {
     "": "_core errors text < values < options < device loader < actors < *",
     "loader": "files together < store < documents build graph < libraries proof < packages"
-    " < ops < static",
+    " < hub ops < static",
     "device": "cpus stats traces values < batching ort sequences < cuda resources < backends",
-    "actors": "events options < base spec < loader pause < device < static < executor < isolation"
-    " < sleep < versions < model",
+    "actors": "events options < base spec < download loader pause < device < static < executor"
+    " < isolation < sleep < versions < model",
     "actors/isolation": "wire < host worker",
     "actors/sleep": "room stored < sleeper",
 }

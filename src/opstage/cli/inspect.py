@@ -9,6 +9,7 @@ import typer
 from rich.cells import cell_len
 
 from opstage.cli.console import printable, progress
+from opstage.loader.hub import local_path
 from opstage.loader.packages.inspection import Facts, File, LibraryFacts, ModelFacts, inspect
 
 
@@ -25,7 +26,7 @@ def command(
       opstage inspect model.opstage
     """
     with progress(f"Reading {file}"):
-        facts = inspect(file)
+        facts = inspect(local_path(file), file)
     if as_json:
         print(json.dumps(msgspec.to_builtins(facts), indent=2))
     else:

@@ -1,6 +1,7 @@
 """The TOML file beside a model, as the options of `load`."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +12,8 @@ import msgspec
 
 from opstage.actors.options import LoadOptions
 from opstage.errors import LoadError
+from opstage.loader.files import open_reader
+from opstage.loader.hub import is_address
 from opstage.loader.libraries.bundle import Library
 
 MAX_SIZE = 1 << 20
@@ -27,9 +30,20 @@ class Config(msgspec.Struct, frozen=True):
     options: LoadOptions
     """A swap is given all of them, so that it keeps none that the file no longer has."""
     allow_breaking: bool
+    model: str | None
+    """Where the model is, if it is not beside this file: a path, or an address on the hub."""
 
 
-_KEYS = [*(key for key in LoadOptions.__struct_fields__ if key != "trust"), "allow_breaking"]
+_OPTIONS = [key for key in LoadOptions.__struct_fields__ if key != "trust"]
+_KEYS = ["model", *_OPTIONS, "allow_breaking"]
+_MODEL_KEY = re.compile(rb"""^(\xef\xbb\xbf)?[ \t]*["']?model["']?[ \t]*=""", re.MULTILINE)
+
+
+def names_a_model(path: Path) -> bool:
+    """Whether the file has the key `model`, even if it has mistakes too. Blocks."""
+    with suppress(LoadError), open_reader(path.name, str(path)) as reader:
+        return bool(_MODEL_KEY.search(reader.read(0, min(reader.size, MAX_SIZE))))
+    return False
 
 
 def read_config(path: Path, lazy: bool = False) -> Config:
@@ -37,6 +51,9 @@ def read_config(path: Path, lazy: bool = False) -> Config:
     try:
         given = _check_keys({"lazy": lazy, **_read(path)}, _KEYS, "")
         allow_breaking = _convert(given.pop("allow_breaking", False), bool, "allow_breaking")
+        model = _convert(given.pop("model", None), str | None, "model")
+        if model is not None and not is_address(model):
+            model = str(path.parent / model)
         ops = _convert(given.get("ops", []), list[str | dict[str, Any]], "ops")
         given["ops"] = [_library(entry, path.parent) for entry in ops]
         with suppress(TypeError, KeyError, AttributeError):
@@ -44,7 +61,7 @@ def read_config(path: Path, lazy: bool = False) -> Config:
         for field in msgspec.structs.fields(LoadOptions):
             if field.name in given.keys() - {"ops", "warmup"}:
                 given[field.name] = _convert(given[field.name], field.type, field.name)
-        return Config(LoadOptions(**given), allow_breaking)
+        return Config(LoadOptions(**given), allow_breaking, model)
     except OSError as error:
         raise LoadError(f"cannot read {path.name}: {error.strerror}") from None
     except UnicodeError:

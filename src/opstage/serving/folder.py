@@ -13,10 +13,11 @@ import msgspec
 
 from opstage.errors import LoadError, OpstageError
 from opstage.loader.graph.copy import ModelSource, external_files
+from opstage.loader.hub import is_address
 from opstage.loader.libraries.bundle import read_bundle
 from opstage.loader.packages.package import is_package
 from opstage.runtime import Runtime
-from opstage.serving.config import Config, read_config
+from opstage.serving.config import Config, names_a_model, read_config
 from opstage.text import readable
 
 SUFFIXES = (".onnx", ".opstage")
@@ -28,7 +29,10 @@ log = logging.getLogger("opstage.serving")
 
 
 class Folder:
-    """Loads each `NAME.onnx` or `NAME.opstage` as `NAME`, with the options in `NAME.toml`."""
+    """Loads each `NAME.onnx` or `NAME.opstage` as `NAME`, with the options in `NAME.toml`.
+
+    A `NAME.toml` with the key `model` needs neither beside it.
+    """
 
     def __init__(
         self,
@@ -103,14 +107,13 @@ class Folder:
                 await anyio.sleep(interval)
                 tried = dict(self._tried)
                 try:
-                    now = await anyio.to_thread.run_sync(self._look, tried)
+                    present, now = await anyio.to_thread.run_sync(self._look, tried)
                 except LoadError:  # The folder itself is being replaced.
                     continue
                 for name, stamps in now.items():
                     busy = self._locks[name].locked() or self._tried.get(name) != tried.get(name)
                     if not busy and before.get(name) == stamps != tried.get(name):
-                        present = any(stamps[f"{self.path / name}{end}"] for end in SUFFIXES)
-                        group.start_soon(self._try_load if present else self._forget, name)
+                        group.start_soon(self._try_load if name in present else self._forget, name)
                 before = now
 
     async def _try_load(self, name: str) -> None:
@@ -127,11 +130,16 @@ class Folder:
                 files = [Path(entry.name) for entry in entries if not os.path.isdir(entry)]
         except OSError as error:
             raise LoadError(f"cannot read folder {str(self.path)!r}: {error.strerror}") from None
-        return sorted({f.stem for f in files if f.suffix in SUFFIXES and f.name[0] != "."})
+        names = {f.stem for f in files if f.suffix in SUFFIXES}
+        alone = (f for f in files if f.suffix == ".toml" and f.stem not in names)
+        names |= {f.stem for f in alone if names_a_model(self.path / f)}
+        return sorted(name for name in names if name[0] != ".")
 
-    def _look(self, tried: dict[str, _Stamps]) -> dict[str, _Stamps]:
-        paths = {name: _own_files(self.path, name) for name in self._names()} | tried
-        return {name: {path: _stamp(path) for path in files} for name, files in paths.items()}
+    def _look(self, tried: dict[str, _Stamps]) -> tuple[set[str], dict[str, _Stamps]]:
+        """The models that are in the folder, and the stamps of those and of the ones that were."""
+        present = {name: _own_files(self.path, name) for name in self._names()}
+        stamps = {name: {p: _stamp(p) for p in files} for name, files in (present | tried).items()}
+        return {name for name in present if any(stamps[name].values())}, stamps
 
 
 class _Reading:
@@ -156,16 +164,29 @@ class _Reading:
         if self._name != readable(self._name):
             raise LoadError("its file's name is not UTF-8; rename it")
         config = read_config(Path(toml), lazy)
+        if config.model is not None:
+            if os.path.lexists(source) and source != config.model:
+                raise LoadError(
+                    f"{self._name}.toml has the key 'model', and the folder has "
+                    f"{os.path.basename(source)} too; remove one"
+                )
+            self._note(source := config.model)
         for library in config.options.libraries:
             for listed in (library.path, *library.deps):
                 self._note(os.fsdecode(listed))
-        if not is_package(source):
+        if not (is_address(source) or is_package(source)):
             external_files(ModelSource(source, source), self._note)
         for library in config.options.libraries:
             read_bundle(library, self._note)
         return source, config
 
     def _note(self, path: str) -> None:
+        if is_address(path) and self._confined:
+            self.left_folder = True
+            raise LoadError(
+                f"model {self._name!r} comes from the hub, and a load over HTTP reads only the "
+                "served folder; use --watch, or copy the file in"
+            )
         self.stamps.setdefault(path, _stamp(path))
         if not (self._confined and os.path.lexists(path)):
             return
