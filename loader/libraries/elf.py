@@ -175,6 +175,17 @@ class Elf:
             address += step
         raise self.damaged("its list of versions has no end")
 
+    def version_numbers(self, offset: int) -> list[int]:
+        """What `versions` calls those of one library, given its offset from `version_needs`."""
+        count, _, step = struct.unpack_from("<HII", self.data, offset - 2)
+        at, numbers = offset - 4, []
+        for _ in range(min(count, _MAX_ENTRIES)):
+            if (at := at + step) + 16 > len(self.data):
+                raise self.damaged("its list of versions has no end")
+            number, step = struct.unpack_from("<6xH4xI", self.data, at)
+            numbers.append(number)
+        return numbers
+
     def notes(self, owner: bytes, kind: int) -> Iterator[bytes]:
         """The contents of each note of this owner and type."""
         budget = 16 * _MAX_ENTRIES

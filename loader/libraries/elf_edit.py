@@ -5,6 +5,7 @@ import struct
 from collections.abc import Mapping, Set
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opstage.loader.libraries.elf import (
     ENTRY,
@@ -35,11 +36,22 @@ _ALLOCATORS = [b"_Znw", b"_Zna", b"_Zdl", b"_Zda"] + [
 ]
 
 
-def edit_symbols(elf: Elf, imported: Set[bytes], shared: Set[bytes]) -> list[Patch]:
+def allocators(elf: Elf) -> NDArray[np.bool_]:
+    """Which of its exports are the process's to provide."""
+    found = np.zeros(len(elf.symbols), bool)
+    for prefix in _ALLOCATORS:
+        found[elf.starting(prefix, elf.exported)] = True
+    return found
+
+
+def edit_symbols(
+    elf: Elf, imported: Set[bytes], shared: Set[bytes], renamed: Mapping[int, bytes]
+) -> list[Patch]:
     """Bind the library's references to its own definitions, whatever else the process has loaded.
 
     Its copies of the variables in `imported` give way to the shared library's. Symbols in
-    `shared` are left to the usual lookup, so that the parts of one bundle agree on them.
+    `shared` are left to the usual lookup, so that the parts of one bundle agree on them. The
+    names in `renamed` are to follow the string table, where `edit_names` puts them.
     """
     symbols = elf.symbols.copy()
     binding, kind = symbols["info"] >> 4, symbols["info"] & 15
@@ -48,9 +60,7 @@ def edit_symbols(elf: Elf, imported: Set[bytes], shared: Set[bytes]) -> list[Pat
     unique = binding == STB_GNU_UNIQUE
     symbols["info"][unique] = STB_WEAK << 4 | kind[unique]
 
-    own = elf.exported & (symbols["other"] & 3 == 0)
-    for prefix in _ALLOCATORS:
-        own[elf.starting(prefix, own)] = False
+    own = elf.exported & (symbols["other"] & 3 == 0) & ~allocators(elf)
     if shared:
         own[own] = [name not in shared for name in elf.names(own)]
 
@@ -65,20 +75,28 @@ def edit_symbols(elf: Elf, imported: Set[bytes], shared: Set[bytes]) -> list[Pat
                     at = elf.offset(elf.tags[Tag.VERSYM] + 2 * index, 2)
                     patches.append((at, struct.pack("<H", _UNVERSIONED)))
 
+    end = len(elf.strings)
+    for index, name in renamed.items():
+        symbols["name"][index], end = end, end + len(name) + 1
+    if renamed and Tag.GNU_HASH not in elf.tags:
+        # The new names keep only their GNU hashes. So the older table becomes one chain.
+        table = np.array([1, len(symbols), len(symbols) - 1, 0, *range(len(symbols) - 1)], "<u4")
+        patches.append((elf.offset(elf.tags[Tag.HASH], table.nbytes), table.tobytes()))
+
     symbols["other"][own] |= _STV_PROTECTED
     return [*patches, (elf.offset(elf.tags[Tag.SYMTAB], 0), symbols.view(np.uint8).data)]
 
 
-def edit_names(elf: Elf, paths: Mapping[str, bytes]) -> list[Patch]:
+def edit_names(elf: Elf, paths: Mapping[str, bytes], renamed: Mapping[int, bytes]) -> list[Patch]:
     """Point each needed name in `paths` at its path, and drop the library's own name.
 
     glibc would hand this copy to any other library that asked for that name.
     """
     entries = [entry for entry in elf.dynamic if entry[0] != Tag.SONAME]
     patches: list[Patch] = []
-    if paths:
+    if paths or renamed:
         # Names cannot change in place, since the linker lets one be the tail of another.
-        added, index = b"", {}
+        added, index = b"".join(name + b"\0" for name in renamed.values()), {}
         for name, path in paths.items():
             index[name] = len(elf.strings) + len(added)
             added += path + b"\0"

@@ -11,6 +11,7 @@ from opstage.errors import LoadError
 from opstage.loader.files import F_ADD_SEALS, memory_file
 from opstage.loader.libraries import shared
 from opstage.loader.libraries.bundle import Bundle, read_file
+from opstage.loader.libraries.clashes import new_names
 from opstage.loader.libraries.elf import Elf
 from opstage.loader.libraries.elf_edit import Patch, edit_names, edit_symbols
 
@@ -45,10 +46,14 @@ class Layout:
                     self.shared[needed] = shared.locate(elf, needed, origin)
 
         self.symbol_edits: list[list[Patch]] = []
+        if bundle.in_place:
+            return
+        cxx = shared.cxx_variables() if shared.CXX_RUNTIME in self.shared else frozenset()
+        self.renamed = new_names(self.elves, [needs.keys() for needs in self.private], cxx)
         earlier: set[bytes] = set()
-        for elf in () if bundle.in_place else self.elves:
+        for elf, renamed in zip(self.elves, self.renamed, strict=True):
             imported = shared.cxx_variables() if shared.CXX_RUNTIME in elf.needed else frozenset()
-            self.symbol_edits.append(edit_symbols(elf, imported, earlier))
+            self.symbol_edits.append(edit_symbols(elf, imported, earlier, renamed))
             if elf is not self.elves[-1]:
                 earlier.update(elf.names(elf.exported))
 
@@ -115,11 +120,13 @@ class Files:
             self.descriptors.append(descriptor)
             self.paths.append(path)
             self._marks.append(name.encode())
-        for descriptor, elf, private, edits in zip(
-            self.descriptors, layout.elves, layout.private, layout.symbol_edits, strict=True
+        for number, (descriptor, elf) in enumerate(
+            zip(self.descriptors, layout.elves, strict=True)
         ):
+            private, renamed = layout.private[number], layout.renamed[number]
             paths = {needed: os.fsencode(self.paths[part]) for needed, part in private.items()}
-            _write(descriptor, [(0, elf.data), *edits, *edit_names(elf, paths)])
+            edits = [*layout.symbol_edits[number], *edit_names(elf, paths, renamed)]
+            _write(descriptor, [(0, elf.data), *edits])
             if not debug:
                 fcntl.fcntl(descriptor, F_ADD_SEALS, _SEAL_ALL)
 

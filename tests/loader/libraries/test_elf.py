@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from opstage.errors import LoadError
 from opstage.loader.libraries.bundle import make_bundle
+from opstage.loader.libraries.clashes import new_names
 from opstage.loader.libraries.elf import ENTRY, PT_LOAD, Elf
 from opstage.loader.libraries.elf_edit import edit_names, edit_symbols
 from tests.loader.libraries.samples import build, helped, helper
@@ -34,7 +35,9 @@ def samples():
 def edited(elf):
     data = bytearray(elf.data)
     paths = {name: b"/private/" + name.encode() for name in elf.needed[:1]}
-    for offset, patch in edit_symbols(elf, {b"_ZZ1nvE1n"}, {b"answer"}) + edit_names(elf, paths):
+    renamed, _ = new_names([elf, elf], [set(), set()], set())
+    patches = edit_symbols(elf, {b"_ZZ1nvE1n"}, {b"answer"}, renamed)
+    for offset, patch in patches + edit_names(elf, paths, renamed):
         assert offset + len(patch) < 3 * len(elf.data) + (1 << 17)
         data += bytes(max(0, offset - len(data)))
         data[offset : offset + len(patch)] = patch

@@ -39,6 +39,7 @@ INLINE_STATIC = """
 inline int& shared() { static int value = VALUE; return value; }
 extern "C" int answer() { return *std::make_shared<int>(shared()); }
 """
+UNISTD = "-include", "unistd.h"
 COUNTER = "static int count; int answer(void) { return ++count; }"
 
 
@@ -70,6 +71,24 @@ def test_neither_a_global_library_nor_libc_overrides_a_librarys_own_symbols():
     library = build(text.format(2) + "int answer(void) { return clash * clashing() * step(); }")
     with opened(library) as held:
         assert call(held) == 8
+
+
+@pytest.mark.parametrize("hashes", ["gnu", "sysv"])
+@pytest.mark.parametrize("versions", [(), ["-Wl,--default-symver"]], ids=["plain", "versioned"])
+def test_a_global_library_does_not_stand_in_for_a_private_dependency(hashes, versions):
+    text = "int rival = {0}; int rivals(void) {{ return {0}; }}"
+    ctypes.CDLL(str(build(text.format(1))), os.RTLD_GLOBAL)
+    flags = f"-Wl,-soname,librival.so,--hash-style={hashes}", *versions
+    dependency = build(text.format(3) + "int pid(void) { return getpid(); }", *flags, *UNISTD)
+    library = build(
+        """extern int rival; int rivals(void), pid(void);
+           int getpid(void) { return 0; }  // The dependency was linked to the C library's.
+           int answer(void) { return rival * rivals() * (pid() > 0); }""",
+        dependency,
+    )
+    with opened(library, deps=[dependency]) as held:
+        assert call(held) == 9
+        assert held.close() is None
 
 
 def test_a_symbol_that_only_the_host_has_is_found():
