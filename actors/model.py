@@ -168,12 +168,18 @@ class ModelActor(Actor):
         return free
 
     async def _retire(self, version: Version) -> None:
-        """Callers that wait for room in the old queue are answered too, so a swap drops none."""
+        """Callers that wait for room in the old queue are answered too, so a swap drops none.
+
+        A long queue may take as long as it needs. Only a version that stops answering is cut off.
+        """
         executor = version.executor
         with suppress(OpstageError):
-            with anyio.CancelScope(deadline=self.supervisor.deadline()):
-                await executor.ask(Drain())
-            stats = await executor.ask(GetStats())
+            stats, answering = await executor.ask(GetStats()), True
+            while answering:
+                with anyio.CancelScope(deadline=self.supervisor.deadline()) as patience:
+                    await executor.ask(Drain())
+                ended, stats = stats.completed + stats.failed, await executor.ask(GetStats())
+                answering = patience.cancelled_caught and stats.completed + stats.failed > ended
             version.final = msgspec.structs.replace(stats, queue_depth=0, running=0, sequences=0)
         gone = f"version {executor.spec.version} of {self.label} has gone"
         await self.supervisor.stop(executor, gone)

@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import anyio
 import numpy as np
@@ -79,6 +80,37 @@ async def test_the_old_version_answers_all_it_was_asked_while_the_new_one_serves
     kinds = events.ModelLoaded, events.MemoryReleased, events.ModelUnloaded
     seen = [(kinds.index(type(e)), e.version) async for e in reader if type(e) in kinds]
     assert seen == [(0, 1), (0, 2), (1, 1), (2, 1)]
+
+
+@pytest.mark.trio_only
+async def test_a_queue_that_outlasts_shutdown_timeout_is_answered_in_full(mock_clock):
+    turns, mock_clock.rate = threading.Semaphore(0), 1
+
+    @opstage.op("demo", "Turn", "float32 -> float32")
+    class Turn:
+        def execute(self, ctx):
+            assert turns.acquire(timeout=60)
+            ctx.output(0, 1)[0] = 0
+
+    async def ask():
+        versions.append((await model.run({"x": X})).version)
+
+    versions = []
+    async with opstage.open_runtime(shutdown_timeout=1000) as runtime:
+        model = await runtime.load(one_op("Turn"), ops=[Turn], max_queue=1)
+        async with anyio.create_task_group() as group:
+            for _ in range(5):
+                group.start_soon(ask)
+            await anyio.wait_all_tasks_blocked()
+            group.start_soon(model.swap, one_op("Turn"))
+            await until(lambda: model.version == 2)
+            for answered in range(5):
+                await anyio.wait_all_tasks_blocked()
+                mock_clock.jump(600)
+                await anyio.wait_all_tasks_blocked()
+                turns.release()
+                await until(lambda before=answered: len(versions) > before)
+    assert versions == [1] * 5
 
 
 async def test_swaps_to_corrupt_files_under_load_fail_no_request(tmp_path):
