@@ -13,6 +13,7 @@ from opstage.device.stats import BatchingStatus
 from opstage.loader.graph.copy import ModelSource
 from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
 from opstage.loader.libraries.library import Key, key_of
+from opstage.loader.ops.kept_modules import Modules, read_modules
 from opstage.loader.packages.package import NodeState, is_package, open_package
 
 Source = str | os.PathLike[str] | bytes
@@ -29,6 +30,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     states: dict[str, NodeState]
     batching: BatchingStatus | None = None
     """What its trial had found when it last went to sleep."""
+    modules: Modules = {}
+    """For workers to import its Python ops from."""
 
     def without_graph(self) -> "ModelSpec":
         """For an executor that has started, and need not keep what nothing will read again."""
@@ -73,7 +76,10 @@ def read_spec(
         every = [*(package.bundles if package else ()), *listed.values()]
         bundles = {key_of(b): b for b in sorted(every, key=lambda bundle: bundle.keep_loaded)}
         source, states = (package.source, package.states) if package else (source, {})
-        spec = ModelSpec(name, version, options, source, tuple(bundles.values()), states)
+        modules = read_modules(options.classes if options.isolate else ())
+        spec = ModelSpec(
+            name, version, options, source, (*bundles.values(),), states, None, modules
+        )
         keys = {_anchored(library): key_of(bundle) for library, bundle in listed.items()}
         return Reading(spec, keys, files.pop_all() if package else None)
 

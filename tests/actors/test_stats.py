@@ -80,14 +80,14 @@ async def test_figures_survive_a_death_and_it_is_logged_as_a_warning(caplog):
         model = await load_do(runtime)
         pid = await do(model, "pid")
         before = await model.stats()
-        os.kill(pid, signal.SIGTERM)
-        assert (await next_event(events, WorkerDied)).signal == signal.SIGTERM
+        os.kill(pid, signal.SIGKILL)
+        assert (await next_event(events, WorkerDied)).signal == signal.SIGKILL
         assert await model.stats() == before
         await do(model, "pid")
         after = await model.stats()
         assert (after.completed, after.run_latency.count) == (2, 2)
     (warning,) = [r.getMessage() for r in caplog.records if r.levelno > logging.DEBUG]
-    assert "killed by SIGTERM" in warning
+    assert "killed by SIGKILL" in warning
     assert "ModelLoaded" in caplog.text and "StreamDestroyed" in caplog.text
 
 

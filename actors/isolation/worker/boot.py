@@ -13,6 +13,10 @@ def main(parent: str, end: str, orders: str, scratch: str, *path: str) -> None:
     if os.getppid() != int(parent):
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # systemd sends SIGTERM to every process of a service, and the host needs its workers to drain.
+    # Programs that an op starts would inherit SIG_IGN, but not a handler.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.siginterrupt(signal.SIGTERM, False)
     sys.path[:] = path
     from opstage.actors.isolation.worker.main import work
 

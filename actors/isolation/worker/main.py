@@ -30,6 +30,7 @@ from opstage.actors.isolation.wire.segments import Blocks, Segment
 from opstage.actors.isolation.wire.tagged import pack, unpack
 from opstage.device.traces import Track
 from opstage.errors import ClosedError, LoadError, OverloadedError, RunError, is_shortage
+from opstage.loader.ops.kept_modules import KeptModules
 from opstage.loader.store.blobs import open_checked
 from opstage.loader.store.cache import Cache
 from opstage.loader.store.store import Store
@@ -77,6 +78,7 @@ class Worker:
     async def load(self, orders: Orders, scratch: str) -> None:
         supervisor = self._supervisor
         forward(orders.log_levels, f"worker of {orders.spec.name}", self._log)
+        sys.meta_path.insert(0, KeptModules(orders.spec.modules))
         classes = tuple(_import_op(*name) for name in orders.python_ops)
         options = orders.spec.options.updated("load", {"ops": classes})
         spec = replace(orders.spec, options=options)

@@ -430,6 +430,36 @@ def test_a_forked_child_that_ends_leaves_its_parents_worker_alone():
     subprocess.run([sys.executable, "-c", FORKING], cwd=ROOT, check=True, timeout=60)
 
 
+@pytest.mark.trio_only
+async def test_a_worker_outlives_sigterm_and_restarts_with_the_ops_of_its_load(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "deployed_sign.py").write_text("SIGN = 1")
+    (tmp_path / "deployed_ops.py").write_text(
+        "import os, deployed_sign, opstage\n"
+        "@opstage.op('demo', 'Pid', 'float32 -> int64')\n"
+        "class Pid:\n"
+        "    def execute(self, ctx): ctx.output(0, 1)[0] = deployed_sign.SIGN * os.getpid()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    from deployed_ops import Pid
+
+    async def pid():
+        return int((await model.run({"x": X}))["y"][0])
+
+    async with opstage.open_runtime() as runtime, runtime.events() as events:
+        model = await runtime.load(one_op("Pid", "float32 -> int64"), ops=[Pid], isolate=True)
+        first = (await next_event(events, WorkerStarted)).pid
+        os.kill(first, signal.SIGTERM)
+        assert await pid() == first
+
+        (tmp_path / "deployed_sign.py").write_text("SIGN = -1")
+        (tmp_path / "deployed_ops.py").unlink()
+        os.kill(first, signal.SIGKILL)
+        assert (await next_event(events, WorkerDied)).signal == signal.SIGKILL
+        assert await pid() == (await next_event(events, WorkerStarted)).pid
+
+
 HOST = """
 import anyio, opstage, os, signal, sys
 from tests.actors.isolation.worker_ops import do, load_do
