@@ -24,7 +24,7 @@ DESCRIBED_IN = {
     "Latency": ["api", "monitoring"],
     "MemoryStats": ["memory"],
     "ModelStats": ["monitoring"],
-    "events": ["monitoring", "shutdown"],
+    "events": ["events"],
 }
 
 
