@@ -436,6 +436,34 @@ class Executor:
     def release_memory(self) -> None:
         """Blocks. Blocks that callers still hold go straight to the back end when they let go."""
 
+# The tuned kernels. native/src/ort/tuned_ops.hpp describes the ops that run them.
+PACKING_VERSION: int
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU runs, best first."""
+
+def is_faster(format: str, instruction_set: str) -> bool:
+    """Whether it multiplies many rows faster than ONNX Runtime does in float32."""
+
+def pack_weight(
+    weight: _Array,
+    format: str,
+    instruction_set: str,
+    bias: _Array | None = None,
+    gated: bool = False,
+    smooth: _Array | None = None,
+) -> _Array:
+    """Blocks. The bytes of a `[k, n]` weight as "int8", "int8_wide", "bf16" or "float32".
+
+    A gated weight has its gates in the first half of its columns. `smooth` divides each input, and
+    multiplies its weights, before both are rounded to integers.
+    """
+
+def product_rate(
+    format: str, instruction_set: str, rows: int, k: int, n: int, seconds: float
+) -> float:
+    """Blocks. The multiply-adds in a CPU second of a bare product, on one thread."""
+
 # The bodies of HTTP requests. Past 64 KiB these block. A misfit is an `Error` that says what came.
 _Body: TypeAlias = bytes | bytearray | memoryview
 

@@ -20,7 +20,7 @@ ORDER = {
 }
 """The parts of each package, lowest first. A part may import only from those before a "<" that is
 before it. "*" stands for all the others, which count as one part."""
-CORE_ORDER = "base < cuda < memory < schedule < ops < ort < bindings"
+CORE_ORDER = "base < cuda tuned < memory < schedule < ops < ort < bindings"
 FOREIGN = {
     r"\bOrt[A-Z]\w+|ort/api\.hpp": {"ort", "bindings"},
     r"\bnanobind\b|\bnb::|Python\.h|\bPy[A-Z_]\w+": {"bindings"},

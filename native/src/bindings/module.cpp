@@ -71,6 +71,7 @@ NB_MODULE(_core, module) {
   bind_gpu_tensors(module);
   bind_python_ops(module);
   bind_sessions(module);
+  bind_tuned(module);
   bind_executors(module);
   bind_http_tensors(module);
   bind_http_plain(module);

@@ -97,6 +97,7 @@ void bind_devices(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_python_ops(nb::module_& module);
 void bind_sessions(nb::module_& module);
+void bind_tuned(nb::module_& module);
 void bind_executors(nb::module_& module);
 void bind_http_plain(nb::module_& module);
 void bind_http_tensors(nb::module_& module);

@@ -62,6 +62,12 @@
   X(80, GetValue, OrtStatus*, (const OrtValue*, int, OrtAllocator*, OrtValue**))                  \
   X(81, GetValueCount, OrtStatus*, (const OrtValue*, size_t*))                                    \
   X(82, CreateValue, OrtStatus*, (const OrtValue* const*, size_t, int, OrtValue**))               \
+  X(85, KernelInfoGetAttribute_float, OrtStatus*, (const OrtKernelInfo*, const char*, float*))    \
+  X(86, KernelInfoGetAttribute_int64, OrtStatus*, (const OrtKernelInfo*, const char*, int64_t*))  \
+  X(87, KernelInfoGetAttribute_string, OrtStatus*,                                                \
+    (const OrtKernelInfo*, const char*, char*, size_t*))                                          \
+  X(88, KernelContext_GetInputCount, OrtStatus*, (const OrtKernelContext*, size_t*))              \
+  X(89, KernelContext_GetOutputCount, OrtStatus*, (const OrtKernelContext*, size_t*))             \
   X(90, KernelContext_GetInput, OrtStatus*, (const OrtKernelContext*, size_t, const OrtValue**))  \
   X(91, KernelContext_GetOutput, OrtStatus*,                                                      \
     (OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**))                              \
@@ -166,6 +172,7 @@ struct OrtCUDAProviderOptionsV2;
 struct OrtCustomOpDomain;
 struct OrtEnv;
 struct OrtKernelContext;
+struct OrtKernelInfo;
 struct OrtMapTypeInfo;
 struct OrtMemoryInfo;
 struct OrtModelMetadata;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/denormals.hpp"
+#include "ort/tuned_ops.hpp"
 
 namespace opstage::ort {
 namespace {
@@ -60,6 +61,7 @@ Owned<OrtSessionOptions> make_options(const SessionSettings& settings) {
   for (auto& [name, entries] : settings.providers) {
     append_provider(options, name, entries, settings.gpu_stream);
   }
+  add_tuned_ops(options);
   for (auto& library : settings.libraries) {
     using Register = OrtStatus* (*)(OrtSessionOptions*, const OrtApiBase*);
     check(reinterpret_cast<Register>(library->register_with_ort)(options, api_base));

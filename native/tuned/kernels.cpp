@@ -1,0 +1,679 @@
+// The kernels. This file is compiled once for each header in sets/, which OPSTAGE_SET_HEADER names.
+//
+// All but the table at the end is private to each build, and the standard library is not used, so
+// the linker cannot hand code with wider instructions to the rest of the core.
+//
+// A row's result has the same bits wherever the row falls. Every sum has one fixed order, padding
+// adds exact zeros, and the compiler is told to fuse no operations of its own accord.
+#include OPSTAGE_SET_HEADER
+
+#define OPSTAGE_UNROLL _Pragma("GCC unroll 16")
+
+namespace opstage::tuned {
+namespace {
+
+constexpr size_t kPanel = kLanes * kTileVectors;
+constexpr size_t kTileRows = 6;
+// Heads are often only 32 wide, and queries few, so attention has panels of two vectors on any set.
+constexpr size_t kHeadPanel = 2 * kLanes;
+// The CPU's own prefetcher stops at the end of each page of a mapped file.
+constexpr size_t kPrefetchBytes = 2048, kCacheLine = 64;
+constexpr float kInfinity = __builtin_inff(), kNan = __builtin_nanf("");
+constexpr float kLog2e = 1.44269504f;
+// Adding this leaves a number's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+
+// Arithmetic
+
+constexpr size_t round_up(size_t size, size_t step) { return (size + step - 1) / step * step; }
+
+// These give `b` if either is NaN.
+template <class T>
+OPSTAGE_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+template <class T>
+OPSTAGE_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+OPSTAGE_INLINE Floats magnitude(Floats x) { return Floats(Bits(x) & 0x7FFFFFFF); }
+OPSTAGE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// The integers nearest to `x * factor + offset`, where `offset` is one itself.
+OPSTAGE_INLINE Ints nearest(Floats x, float factor, float offset = 0) {
+  return Ints(Bits(multiply_add(x, all(factor), all(kRounder + offset))) - Bits(all(kRounder)));
+}
+
+enum class Fold { sum, largest };
+
+template <Fold fold, class Vector>
+OPSTAGE_INLINE float across(Vector x) {
+  auto join = [](auto a, auto b) { return fold == Fold::sum ? a + b : larger(a, b); };
+  if constexpr (sizeof x == 64) {
+    return across<fold>(join(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7),
+                             __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15)));
+  } else if constexpr (sizeof x == 32) {
+    return across<fold>(
+        join(__builtin_shufflevector(x, x, 0, 1, 2, 3), __builtin_shufflevector(x, x, 4, 5, 6, 7)));
+  } else {
+    x = join(x, __builtin_shufflevector(x, x, 2, 3, 0, 1));
+    return join(x, __builtin_shufflevector(x, x, 1, 0, 3, 2))[0];
+  }
+}
+
+__attribute__((noinline, cold)) Floats load_few(const float* from, size_t count, float rest) {
+  Floats x = all(rest);
+  __builtin_memcpy(&x, from, count * sizeof(float));
+  return x;
+}
+
+// The vector at `at` in a row of `size`, with `rest` for what is past its end.
+OPSTAGE_INLINE Floats read(const float* row, size_t at, size_t size, float rest = 0) {
+  if (__builtin_expect(at + kLanes <= size, true)) return load(row + at);
+  return at < size ? load_few(row + at, size - at, rest) : all(rest);
+}
+
+__attribute__((noinline, cold)) void store_few(float* to, size_t count, Floats x) {
+  __builtin_memcpy(to, &x, count * sizeof(float));
+}
+
+OPSTAGE_INLINE void write(float* row, size_t at, size_t size, Floats x) {
+  if (__builtin_expect(at + kLanes <= size, true)) return store(row + at, x);
+  if (at < size) store_few(row + at, size - at, x);
+}
+
+// 2 to the power of x, for x up to 128, to within 2e-7. It is exactly 0 below -126.5.
+OPSTAGE_INLINE Floats power_of_two(Floats x) {
+  x = larger(all(-127.f), x);
+  const Floats biased = x + (kRounder + 127), fraction = x - (biased - (kRounder + 127));
+  Floats sum = multiply_add(fraction, all(1.3264727e-3f), all(9.6715126e-3f));
+  sum = multiply_add(sum, fraction, all(5.5507337e-2f));
+  sum = multiply_add(sum, fraction, all(2.4022242e-1f));
+  sum = multiply_add(sum, fraction, all(6.9314698e-1f));
+  return multiply_add(sum, fraction, all(1.f)) * Floats(Bits(biased) << 23);
+}
+
+template <Activation activation>
+OPSTAGE_INLINE Floats activate(Floats x, float alpha) {
+  if constexpr (activation == Activation::relu) {
+    return larger(Floats{}, x);
+  } else if constexpr (activation == Activation::gelu) {
+    // Abramowitz and Stegun 7.1.28, scaled so that the normal tail beyond t is 1 / sum^16.
+    const Floats t = smaller(magnitude(x), all(12.f));
+    Floats sum = multiply_add(t, all(5.6212997e-6f), all(5.1055209e-5f));
+    sum = multiply_add(sum, t, all(3.9686137e-5f));
+    sum = multiply_add(sum, t, all(3.4227392e-3f));
+    sum = multiply_add(sum, t, all(2.2076998e-2f));
+    sum = multiply_add(sum, t, all(5.2075163e-2f));
+    sum = multiply_add(sum, t, all(1.0442738f));
+    sum *= sum, sum *= sum, sum *= sum, sum *= sum;
+    return larger(Floats{}, x) - t / sum;
+  } else if constexpr (activation == Activation::gelu_tanh) {
+    constexpr float kSlope = -2 * 0.79788456f * kLog2e;
+    const Floats exponent = x * multiply_add(x * x, all(0.044715f * kSlope), all(kSlope));
+    return x / (1.f + power_of_two(smaller(all(128.f), exponent)));
+  } else if constexpr (activation == Activation::silu) {
+    return x / (1.f + power_of_two(smaller(all(128.f), x * (-alpha * kLog2e))));
+  } else {
+    return x;
+  }
+}
+
+// Rows
+
+void normalize(const float* row, size_t size, const Norm& norm, float* out) {
+  float mean = 0;
+  if (!norm.rms) {
+    Floats even{}, odd{};
+    for (size_t i = 0; i < size; i += 2 * kLanes) {
+      even += read(row, i, size), odd += read(row, i + kLanes, size);
+    }
+    mean = across<Fold::sum>(even + odd) / float(size);
+  }
+  Floats even{}, odd{};
+  for (size_t i = 0; i < size; i += 2 * kLanes) {
+    const Floats a = read(row, i, size, mean) - mean, b = read(row, i + kLanes, size, mean) - mean;
+    even = multiply_add(a, a, even), odd = multiply_add(b, b, odd);
+  }
+  const float variance = across<Fold::sum>(even + odd) / float(size);
+  const float factor = 1 / __builtin_sqrtf(variance + norm.epsilon);
+  const float *scale = norm.scale, *bias = norm.bias;
+  for (size_t i = 0; i < size; i += kLanes) {
+    const Floats x = (read(row, i, size) - mean) * factor;
+    write(out, i, size,
+          multiply_add(x, read(scale, i, size), bias ? read(bias, i, size) : Floats{}));
+  }
+}
+
+void finish(float* row, size_t size, const float* residual, const Norm& norm) {
+  for (size_t i = 0; residual && i < size; i += kLanes) {
+    write(row, i, size, read(row, i, size) + read(residual, i, size));
+  }
+  if (norm.scale) normalize(row, size, norm, row);
+}
+
+// The range of the numbers that it has seen, and of zero.
+struct Range {
+  OPSTAGE_INLINE void take(Floats x) {
+    low = smaller(low, x), high = larger(high, x);
+    invalid |= Bits(x - x);
+  }
+  OPSTAGE_INLINE float below() const { return across<Fold::largest>(-low); }
+  OPSTAGE_INLINE float above() const { return across<Fold::largest>(high); }
+  // `step`, if it can be divided by. NaN if a number was not finite, so that results are NaN too.
+  OPSTAGE_INLINE float checked(float step) const {
+    return larger(step, __FLT_MIN__) + across<Fold::sum>(Floats(invalid));
+  }
+  OPSTAGE_INLINE float symmetric_step(float limit) const {
+    return checked(across<Fold::largest>(larger(-low, high)) / limit);
+  }
+  Floats low{}, high{};
+  Bits invalid{};
+};
+
+// Rounds a row to multiples of `step`, and pads it with zeros to two whole vectors.
+OPSTAGE_INLINE void round_to_shorts(const float* row, size_t size, float step, char* out) {
+  const float factor = step == step ? 1 / step : 0;
+  for (size_t i = 0; i < size; i += 2 * kLanes) {
+    const Ints first = nearest(read(row, i, size), factor);
+    const Ints second = nearest(read(row, i + kLanes, size), factor);
+    store_shorts(out + 2 * i, step == step ? first : Ints{}, step == step ? second : Ints{});
+  }
+}
+
+[[maybe_unused]] OPSTAGE_INLINE Ints round_to_bf16(Floats x) {
+  const Bits rounded = Bits(x) + 0x7FFF + (Bits(x) >> 16 & 1);
+  return (x == x ? Ints(rounded) : Ints(all(kNan))) >> 16;
+}
+
+void prepare(const Weight& weight, const Norm& norm, const float* row, char* prepared,
+             float* spare) {
+  const size_t size = weight.inputs, padded = round_up(size, kRowStep);
+  auto& header = *reinterpret_cast<RowHeader*>(prepared);
+  char* out = prepared + sizeof header;
+  if (norm.scale) normalize(row, size, norm, spare), row = spare;
+#ifdef OPSTAGE_DOT_BF16
+  if (weight.format == Format::bf16) {
+    for (size_t i = 0; i < padded; i += 2 * kLanes) {
+      store_shorts(out + 2 * i, round_to_bf16(read(row, i, size)),
+                   round_to_bf16(read(row, i + kLanes, size)));
+    }
+    return;
+  }
+#endif
+  if (weight.format == Format::bf16 || weight.format == Format::float32) {
+    for (size_t i = 0; i < padded; i += kLanes) store(out + 4 * i, read(row, i, size));
+    return;
+  }
+  Range range;
+  const float* levelers = weight.levelers;
+  for (size_t i = 0; i < padded; i += kLanes) {
+    const Floats x = read(row, i, size) * load(levelers + i);
+    range.take(x);
+    store(spare + i, x);
+  }
+  if (weight.format == Format::int8_wide) {
+    header = {range.symmetric_step(weight.largest_input), 0};
+    return round_to_shorts(spare, padded, header.scale, out);
+  }
+  const float below = range.below(), step = range.checked(range.above() / 255 + below / 255);
+  const float factor = 1 / step, zero = (below * factor + kRounder) - kRounder;
+  header = {step, zero};
+  for (size_t i = 0; i < padded; i += 4 * kLanes) {
+    Ints rounded[4];
+    OPSTAGE_UNROLL
+    for (int j = 0; j < 4; ++j) rounded[j] = nearest(load(spare + i + j * kLanes), factor, zero);
+    store_bytes(out + i, rounded);
+  }
+}
+
+// Tiles
+//
+// A tile is up to six rows by one panel. In each step it takes four bytes of each row, and the
+// weights that they multiply. Each struct here is one way to do that.
+
+struct Float32 {
+  using Sum = Floats;
+  static constexpr size_t kInputs = 1;       // In a step.
+  static constexpr size_t kWeightBytes = 4;  // For a column, in a step.
+  static constexpr int kRun = 1;             // The steps in a turn of the loop.
+  static OPSTAGE_INLINE Floats weights(const char* panel, int index, int /* vectors */) {
+    return load(panel + index * sizeof(Floats));
+  }
+  static OPSTAGE_INLINE Floats dot(Floats sum, Ints inputs, Floats weights) {
+    return multiply_add(Floats(inputs), weights, sum);
+  }
+};
+
+struct Int16 {
+  using Sum = Ints;
+  static constexpr size_t kInputs = 2, kWeightBytes = 4;
+  static constexpr int kRun = 1;
+  static OPSTAGE_INLINE Ints weights(const char* panel, int index, int) {
+    return load<Ints>(panel + index * sizeof(Ints));
+  }
+  static OPSTAGE_INLINE Ints dot(Ints sum, Ints inputs, Ints weights) {
+    return dot_shorts(sum, inputs, weights);
+  }
+};
+
+struct Int8Wide : Int16 {
+  static constexpr size_t kWeightBytes = 2;
+  static constexpr int kRun = 2;
+  static OPSTAGE_INLINE Ints weights(const char* panel, int index, int) {
+    return widen_bytes(panel + index * sizeof(Ints) / 2);
+  }
+};
+
+#ifdef OPSTAGE_SHORT_RUN
+constexpr size_t kShortRun = OPSTAGE_SHORT_RUN;
+struct Int8 : Int16 {
+  static constexpr size_t kInputs = 4;
+  static constexpr int kRun = kShortRun;
+};
+#else
+constexpr size_t kShortRun = 0;
+struct Int8 : Int16 {
+  static constexpr size_t kInputs = 4;
+  static OPSTAGE_INLINE Ints dot(Ints sum, Ints inputs, Ints weights) {
+    return dot_bytes(sum, inputs, weights);
+  }
+};
+#endif
+
+#ifdef OPSTAGE_DOT_BF16
+struct Bf16 : Int16 {
+  using Sum = Floats;
+  static OPSTAGE_INLINE Floats dot(Floats sum, Ints inputs, Ints weights) {
+    return dot_bf16(sum, inputs, weights);
+  }
+};
+#else
+// A lane holds the weights of two steps.
+struct Bf16 : Float32 {
+  static constexpr size_t kWeightBytes = 2;
+  static constexpr int kRun = 2;
+  static OPSTAGE_INLINE Floats weights(const char* panel, int index, int vectors) {
+    const Bits pair = load<Bits>(panel + index % vectors * sizeof(Bits));
+    return Floats(index < vectors ? pair << 16 : pair & 0xFFFF0000);
+  }
+};
+#endif
+
+// Has a vector computed by here. Otherwise GCC regroups integer sums, and runs out of registers.
+template <class Vector>
+OPSTAGE_INLINE void settle([[maybe_unused]] Vector& x) {
+#if defined(__AVX2__) && defined(__OPTIMIZE__) && !defined(OPSTAGE_EMULATED)
+  asm volatile("" : "+v"(x));
+#endif
+}
+
+struct Tile {
+  const char* rows;
+  size_t row_bytes;
+  const char* panel;
+  size_t depth;
+  float* sums;  // Those of integers are stored as their bits.
+  size_t sums_stride;
+};
+
+template <class Way, int kRows, int kVectors>
+__attribute__((noinline)) void sum_tile(const Tile& tile) {
+  constexpr size_t kTurnBytes = Way::kRun * kVectors * kLanes * Way::kWeightBytes;
+  constexpr bool kShort = kShortRun && Way::kInputs == 4;
+  const size_t row_bytes = tile.row_bytes, stride = kShort ? kPanel : tile.sums_stride;
+  const char *rows = tile.rows, *panel = tile.panel;
+  const char* const end = rows + tile.depth / Way::kInputs * 4;
+  float* const out = tile.sums;
+  typename Way::Sum sums[kRows][kVectors];
+  OPSTAGE_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    sums[i / kVectors][i % kVectors] = typename Way::Sum{};
+    if (kShort) store(out + i * kLanes, Ints{});
+  }
+  do {
+    OPSTAGE_UNROLL
+    for (size_t line = 0; line < kTurnBytes; line += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(panel) + line + kPrefetchBytes));
+    }
+    OPSTAGE_UNROLL
+    for (int step = 0; step < Way::kRun; ++step) {
+      decltype(Way::weights(panel, 0, 0)) weights[kVectors];
+      OPSTAGE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        weights[v] = Way::weights(panel, step * kVectors + v, kVectors);
+        settle(weights[v]);
+      }
+      OPSTAGE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Ints inputs = all(load<int32_t>(rows + r * row_bytes + 4 * step));
+        OPSTAGE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          auto sum = sums[r][v];
+#ifdef OPSTAGE_SHORT_RUN
+          if constexpr (kShort) {
+            const Ints products = multiply_bytes(inputs, weights[v]);
+            sum = step ? add_shorts(sum, products) : products;
+          } else
+#endif
+            sum = Way::dot(sum, inputs, weights[v]);
+          settle(sum);
+          sums[r][v] = sum;
+        }
+      }
+    }
+    if constexpr (kShort) {  // The 16-bit sums fill the registers, so the totals stay in memory.
+      OPSTAGE_UNROLL
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        const Ints run = sums[i / kVectors][i % kVectors];
+        store(out + i * kLanes, dot_shorts(load<Ints>(out + i * kLanes), run, all(0x10001)));
+      }
+      asm volatile("" ::: "memory");
+    }
+    rows += 4 * Way::kRun, panel += kTurnBytes;
+  } while (rows != end);
+  OPSTAGE_UNROLL
+  for (int i = 0; i < (kShort ? 0 : kRows * kVectors); ++i) {
+    store(out + i / kVectors * stride + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+  }
+}
+
+// Sums any number of rows, in tiles of nearly equal height.
+template <class Way, int kVectors>
+void sum_rows(Tile tile, size_t count) {
+  static constexpr void (*kTiles[kTileRows])(const Tile&) = {
+      sum_tile<Way, 1, kVectors>, sum_tile<Way, 2, kVectors>, sum_tile<Way, 3, kVectors>,
+      sum_tile<Way, 4, kVectors>, sum_tile<Way, 5, kVectors>, sum_tile<Way, 6, kVectors>};
+  while (count) {
+    const size_t rows = count <= kTileRows ? count : smaller(kTileRows, (count + 1) / 2);
+    kTiles[rows - 1](tile);
+    tile.rows += rows * tile.row_bytes, tile.sums += rows * tile.sums_stride, count -= rows;
+  }
+}
+
+// Products
+
+// Turns a panel's sums into results, in place.
+template <Activation activation>
+void activate_panel(const Product& product, float* sums, size_t count) {
+  const float alpha = product.alpha;
+  if (!product.weight->gated) {
+    for (float* x = sums; x != sums + count * kPanel; x += 2 * kLanes) {
+      store(x, activate<activation>(load(x), alpha));
+      store(x + kLanes, activate<activation>(load(x + kLanes), alpha));
+    }
+    return;
+  }
+  for (float* row = sums; row != sums + count * kPanel; row += kPanel) {
+    for (float* x = row; x != row + kPanel / 2; x += kLanes) {
+      store(x, activate<activation>(load(x), alpha) * load(x + kPanel / 2));
+    }
+  }
+}
+
+void multiply(const Product& product) {
+  constexpr size_t kRowsAtOnce = 12 * kTileRows;
+  static constexpr void (*kSums[])(Tile, size_t) = {
+      sum_rows<Int8, kTileVectors>, sum_rows<Int8Wide, kTileVectors>, sum_rows<Bf16, kTileVectors>,
+      sum_rows<Float32, kTileVectors>};
+  static constexpr void (*kActivations[])(const Product&, float*, size_t) = {
+      activate_panel<Activation::none>, activate_panel<Activation::relu>,
+      activate_panel<Activation::gelu>, activate_panel<Activation::gelu_tanh>,
+      activate_panel<Activation::silu>};
+  const Weight& weight = *product.weight;
+  const bool integers = weight.format == Format::int8 || weight.format == Format::int8_wide;
+  const bool plain = product.activation == Activation::none && !weight.gated;
+  const size_t width = weight.gated ? kPanel / 2 : kPanel, outputs = weight.outputs;
+  const size_t row_bytes = product.row_bytes, out_stride = product.out_stride;
+  alignas(64) float sums[kRowsAtOnce * kPanel];
+  for (size_t first = 0; first < product.row_count; first += kRowsAtOnce) {
+    const size_t count = smaller(kRowsAtOnce, product.row_count - first);
+    const char* rows = product.rows + first * row_bytes;
+    for (size_t index = product.first_panel; index < product.end_panel; ++index) {
+      const char* panel = weight.data + index * weight.panel_bytes;
+      kSums[size_t(weight.format)](
+          {rows + sizeof(RowHeader), row_bytes, panel, weight.depth, sums, kPanel}, count);
+      if (!product.out) continue;
+      float* out = product.out + first * out_stride + index * width;
+      const size_t columns = smaller(width, outputs - index * width);
+      const bool direct = plain && columns == kPanel;
+      const auto* tail = reinterpret_cast<const Floats*>(panel + weight.panel_bytes);
+      Floats scales[kTileVectors], totals[kTileVectors], biases[kTileVectors];
+      OPSTAGE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        scales[v] = load(reinterpret_cast<const char*>(tail) - (3 * kTileVectors - v) * 4 * kLanes);
+        totals[v] = load(reinterpret_cast<const char*>(tail) - (2 * kTileVectors - v) * 4 * kLanes);
+        biases[v] = load(reinterpret_cast<const char*>(tail) - (kTileVectors - v) * 4 * kLanes);
+      }
+      for (size_t r = 0; r < count; ++r) {
+        const float* from = sums + r * kPanel;
+        float* to = direct ? out + r * out_stride : sums + r * kPanel;
+        if (integers) {
+          const auto& header = *reinterpret_cast<const RowHeader*>(rows + r * row_bytes);
+          const Floats scale = all(header.scale), zero = all(header.zero);
+          OPSTAGE_UNROLL
+          for (int v = 0; v < kTileVectors; ++v) {
+            const Floats sum =
+                multiply_add(zero, totals[v], to_floats(load<Ints>(from + v * kLanes)));
+            store(to + v * kLanes, multiply_add(sum * scales[v], scale, biases[v]));
+          }
+        } else {
+          OPSTAGE_UNROLL
+          for (int v = 0; v < kTileVectors; ++v) {
+            store(to + v * kLanes, load(from + v * kLanes) + biases[v]);
+          }
+        }
+      }
+      if (direct) continue;
+      if (!plain) kActivations[size_t(product.activation)](product, sums, count);
+      for (size_t r = 0; r < count; ++r) {
+        OPSTAGE_UNROLL
+        for (size_t i = 0; i < kPanel; i += kLanes) {
+          write(out + r * out_stride, i, columns, load(sums + r * kPanel + i));
+        }
+      }
+    }
+  }
+}
+
+// Attention
+//
+// Keys and values are packed as panels, so the same tiles multiply them. As 16-bit integers, each
+// query, key and value has a scale of its own, and so has each query's row of probabilities.
+
+// A mask this low leaves a key no weight beside any key whose mask is higher.
+constexpr float kMasked = -1e38f;
+// The sum of a row's rounded probabilities is at most twice the second, so no sum overflows.
+constexpr float kLargestValue = 2047, kProbabilityBudget = 1 << 19, kLargestShort = 32767;
+
+struct HeadLayout {
+  HeadLayout(size_t key_count, size_t head_size)
+      : keys(round_up(key_count, kHeadPanel)), size(round_up(head_size, kHeadPanel)) {}
+  char* key_panel(const Head& head, size_t key) const { return head.packed + 4 * key * size; }
+  char* value_panel(const Head& head, size_t column) const {
+    return head.packed + 4 * keys * (size + column);
+  }
+  float* key_scales(const Head& head) const {
+    return reinterpret_cast<float*>(head.packed) + 2 * keys * size;
+  }
+  float* value_scales(const Head& head) const { return key_scales(head) + keys; }
+  // The largest rounded query or key whose products cannot overflow.
+  float largest() const { return smaller(kLargestShort, 46000 / __builtin_sqrtf(float(size))) - 1; }
+  const size_t keys, size;
+};
+
+size_t head_bytes(size_t key_count, size_t size) {
+  const HeadLayout layout(key_count, size);
+  return 4 * layout.keys * (2 * layout.size + 2);
+}
+
+size_t attend_bytes(size_t key_count, size_t size) {
+  const HeadLayout layout(key_count, size);
+  return 4 * (layout.keys + kQueryBlock * (layout.keys + kHeadPanel + layout.size));
+}
+
+OPSTAGE_INLINE float step_for(const float* row, size_t size, float limit) {
+  Range range;
+  for (size_t i = 0; i < size; i += kLanes) range.take(read(row, i, size));
+  return range.symmetric_step(limit);
+}
+
+void pack_head(const Head& head, char* spare) {
+  const HeadLayout layout(head.key_count, head.size);
+  const size_t size = head.size, steps = head.int16 ? (size + 1) / 2 : size;
+  const float largest = layout.largest();
+  float *key_scales = layout.key_scales(head), *value_scales = layout.value_scales(head);
+  const size_t last = layout.keys - kHeadPanel;
+  __builtin_memset(layout.key_panel(head, last), 0, 4 * steps * kHeadPanel);
+  __builtin_memset(key_scales + last, 0, 4 * kHeadPanel);
+  __builtin_memset(value_scales + last, 0, 4 * kHeadPanel);
+  for (size_t key = 0; key < head.key_count; ++key) {
+    const float *row = head.keys + key * head.stride, *value = head.values + key * head.stride;
+    const char* words = reinterpret_cast<const char*>(row);
+    if (head.int16) {
+      round_to_shorts(row, size, key_scales[key] = step_for(row, size, largest), spare);
+      words = spare;
+    }
+    char* column = layout.key_panel(head, key - key % kHeadPanel) + key % kHeadPanel * 4;
+    _Pragma("GCC unroll 4") for (size_t i = 0; i < steps; ++i)
+        store(column + 4 * kHeadPanel * i, load<float>(words + 4 * i));
+    const float factor =
+        head.int16 ? 1 / (value_scales[key] = step_for(value, size, kLargestValue)) : 0;
+    for (size_t i = 0; i < layout.size; i += kLanes) {
+      char* to = layout.value_panel(head, i - i % kHeadPanel) + i % kHeadPanel * 4;
+      if (!head.int16) {
+        store(to + 4 * kHeadPanel * key, read(value, i, size));
+        continue;
+      }
+      to += 4 * kHeadPanel * (key / 2);
+      const Bits rounded = factor == factor ? Bits(nearest(read(value, i, size), factor)) : Bits{};
+      store(to, key % 2 ? load<Bits>(to) | rounded << 16 : rounded & 0xFFFF);
+    }
+  }
+}
+
+// How many keys these queries need: those after them are masked for all.
+size_t keys_in_sight(const Head& head, size_t first, size_t count) {
+  if (!head.mask) return head.key_count;
+  size_t most = 0;
+  for (size_t r = 0; r < (head.mask_query_stride ? count : 1); ++r) {
+    const float* mask = head.mask + (first + r) * head.mask_query_stride;
+    size_t end = head.key_count;
+    while (end && mask[(end - 1) * head.mask_key_stride] <= kMasked) --end;
+    most = larger(most, end ? end : head.key_count);
+  }
+  return most;
+}
+
+void copy_mask(const Head& head, size_t query, size_t keys, size_t padded, float* out) {
+  const float* mask = head.mask ? head.mask + query * head.mask_query_stride : nullptr;
+  store(out + padded - kLanes, all(-kInfinity)), store(out + padded - kHeadPanel, all(-kInfinity));
+  if (mask && head.mask_key_stride) return void(__builtin_memcpy(out, mask, 4 * keys));
+  for (size_t i = 0; i < keys; ++i) out[i] = mask ? *mask : 0;
+}
+
+// Turns a row of sums into the weights of the values, in place. Returns the factor that then turns
+// their weighted sum into the result.
+template <bool kInt16>
+float soften(const Head& head, const HeadLayout& layout, float* row, size_t padded, float scale,
+             const float* mask, float* probabilities) {
+  const float *key_scales = layout.key_scales(head), *value_scales = layout.value_scales(head);
+  Floats top[2] = {all(-kInfinity), all(-kInfinity)};
+  for (size_t i = 0; i < padded; i += kHeadPanel) {
+    OPSTAGE_UNROLL
+    for (size_t v = 0, at = i; v < 2; ++v, at += kLanes) {
+      const Floats sum =
+          kInt16 ? to_floats(load<Ints>(row + at)) * load(key_scales + at) : load(row + at);
+      const Floats score = multiply_add(sum, all(scale), load(mask + at));
+      top[v] = larger(score, top[v]);
+      store(row + at, score);
+    }
+  }
+  float highest = across<Fold::largest>(larger(top[0], top[1]));
+  const bool empty = highest == -kInfinity && head.zero_if_all_masked;
+  if (empty) highest = 0;
+  Floats total{}, weighted{}, heaviest{};
+  for (size_t i = 0; i < padded; i += kLanes) {
+    const Floats power = power_of_two((load(row + i) - highest) * kLog2e);
+    total += power;
+    store(row + i, power);
+    if constexpr (kInt16) {
+      const Floats weight = power * load(value_scales + i);
+      weighted += weight, heaviest = larger(weight, heaviest);
+    }
+  }
+  const float share = empty ? 0 : 1 / across<Fold::sum>(total);
+  for (size_t i = 0, keys = head.key_count; probabilities && i < keys; i += kLanes) {
+    write(probabilities, i, keys, read(row, i, padded) * share);
+  }
+  if constexpr (!kInt16) return share;
+  const float step = larger(larger(across<Fold::largest>(heaviest) / kLargestShort, __FLT_MIN__),
+                            across<Fold::sum>(weighted) / kProbabilityBudget);
+  const float factor = 1 / step;
+  char* const out = reinterpret_cast<char*>(row);
+  if (!(step < kInfinity)) return __builtin_memset(out, 0, 2 * padded), kNan;
+  for (size_t i = 0; i < padded; i += kHeadPanel) {
+    const size_t j = i + kLanes;
+    store_shorts(out + 2 * i, nearest(load(row + i) * load(value_scales + i), factor),
+                 nearest(load(row + j) * load(value_scales + j), factor));
+  }
+  return share * step;
+}
+
+template <class Way>
+void attend_as(const Head& head, size_t first, size_t count, char* spare) {
+  constexpr bool kInt16 = Way::kInputs == 2;
+  const HeadLayout layout(head.key_count, head.size);
+  const size_t size = head.size, keys = keys_in_sight(head, first, count);
+  const size_t padded = round_up(keys, kHeadPanel), stride = padded + kHeadPanel;
+  float* const mask = reinterpret_cast<float*>(spare);
+  float *const scores = mask + padded, *const sums = scores + count * stride;
+  float factors[kQueryBlock];
+
+  Tile tile{reinterpret_cast<const char*>(head.queries + first * head.stride), 4 * head.stride};
+  if constexpr (kInt16) {
+    tile = {reinterpret_cast<char*>(sums), 4 * layout.size};
+    const float largest = layout.largest();
+    for (size_t r = 0; r < count; ++r) {
+      const float* query = head.queries + (first + r) * head.stride;
+      factors[r] = step_for(query, size, largest);
+      round_to_shorts(query, size, factors[r], reinterpret_cast<char*>(sums + r * layout.size));
+    }
+  }
+  for (size_t key = 0; key < padded; key += kHeadPanel) {
+    sum_rows<Way, 2>({tile.rows, tile.row_bytes, layout.key_panel(head, key),
+                      round_up(size, Way::kInputs), scores + key, stride},
+                     count);
+  }
+  for (size_t r = 0; r < count; ++r) {
+    if (r == 0 || head.mask_query_stride) copy_mask(head, first + r, keys, padded, mask);
+    float* probabilities = head.probabilities;
+    if (probabilities) probabilities += (first + r) * head.key_count;
+    factors[r] = soften<kInt16>(head, layout, scores + r * stride, padded,
+                                kInt16 ? head.scale * factors[r] : head.scale, mask, probabilities);
+  }
+  for (size_t column = 0; column < size; column += kHeadPanel) {
+    sum_rows<Way, 2>({reinterpret_cast<char*>(scores), 4 * stride, layout.value_panel(head, column),
+                      round_up(keys, Way::kInputs), sums + column, layout.size},
+                     count);
+  }
+  for (size_t r = 0; r < count; ++r) {
+    float* out = head.out + (first + r) * head.out_stride;
+    for (size_t i = 0; i < size; i += kLanes) {
+      const auto sum = load<typename Way::Sum>(sums + r * layout.size + i);
+      write(out, i, size, __builtin_convertvector(sum, Floats) * factors[r]);
+    }
+  }
+}
+
+void attend(const Head& head, size_t first_query, size_t count, char* spare) {
+  (head.int16 ? attend_as<Int16> : attend_as<Float32>)(head, first_query, count, spare);
+}
+
+}  // namespace
+
+const Kernels OPSTAGE_SET{kPanel,     kShortRun,    prepare,   multiply, finish,
+                          head_bytes, attend_bytes, pack_head, attend};
+
+}  // namespace opstage::tuned

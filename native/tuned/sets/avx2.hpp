@@ -1,0 +1,27 @@
+// AVX2 with FMA: Haswell, Zen and later.
+#pragma once
+
+#include "tuned/sets/256.hpp"
+
+// AVX2 multiplies bytes into 16-bit sums, and widening those costs as much again. So weights are
+// packed such that this many can first be added without overflow. That costs them about a bit of
+// precision, and takes the product from 1.6 times float32's speed to 2.7 times.
+#define OPSTAGE_SHORT_RUN 4
+
+namespace opstage::tuned {
+namespace {
+
+OPSTAGE_INLINE Ints multiply_bytes(Ints inputs, Ints weights) {
+  return Ints(_mm256_maddubs_epi16(__m256i(inputs), __m256i(weights)));
+}
+
+OPSTAGE_INLINE Ints add_shorts(Ints a, Ints b) {
+  return Ints(_mm256_add_epi16(__m256i(a), __m256i(b)));
+}
+
+OPSTAGE_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+  return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
+}  // namespace
+}  // namespace opstage::tuned

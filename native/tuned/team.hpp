@@ -1,0 +1,45 @@
+// Threads that go through the steps of one op together, and are woken only once for them all.
+#pragma once
+
+#include <atomic>
+
+#include "base/spin.hpp"
+
+namespace opstage::tuned {
+
+struct Team {
+  alignas(64) std::atomic<size_t> claimed{0};
+  alignas(64) std::atomic<size_t> finished{0};
+};
+
+// One thread's part in a team. Every member must ask for the same steps in the same order. A member
+// waits only for tasks that another has begun, so members may start late, or one after another.
+class Member {
+ public:
+  // With no team, it does everything itself.
+  explicit Member(Team* team = nullptr) : team_(team) {}
+
+  bool is_alone() const { return !team_; }
+
+  // Returns once somebody has called `task` with each number below `count`.
+  template <class Task>
+  void share(size_t count, Task task) {
+    if (!team_) {
+      for (size_t i = 0; i < count; ++i) task(i);
+      return;
+    }
+    const size_t start = std::exchange(end_, end_ + count);
+    size_t done = 0;
+    for (size_t next = team_->claimed; next < end_;) {
+      if (team_->claimed.compare_exchange_weak(next, next + 1)) task(next++ - start), ++done;
+    }
+    if (done) team_->finished += done;
+    while (!spin_until(1'000'000, [this] { return team_->finished >= end_; })) continue;
+  }
+
+ private:
+  Team* const team_;
+  size_t end_ = 0;
+};
+
+}  // namespace opstage::tuned
