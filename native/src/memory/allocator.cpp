@@ -1,7 +1,9 @@
 #include "memory/allocator.hpp"
 
 #include <malloc.h>
+#include <sched.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "base/error.hpp"
@@ -15,6 +17,8 @@ namespace {
 constexpr size_t kLargest = size_t(1) << 56;
 // Shapes that keep changing would fill the cache with sizes that never come again.
 constexpr size_t kCachePerPeak = 4, kCacheAllowance = 128 << 20;
+// How many cached blocks of a size are looked through, under the account's lock.
+constexpr size_t kRecentBlocks = 64;
 
 // Never destroyed: threads may still allocate while the process ends.
 struct OnGpus {
@@ -203,12 +207,19 @@ void Account::refuse(size_t size, const std::string& reason) {
   throw Error("cannot allocate " + std::to_string(size) + " bytes: " + reason, Error::Kind::memory);
 }
 
+// A block that this CPU used last is preferred. To write to one that is in another's cache takes
+// an element-wise node twice as long.
 Extent Account::from_cache(size_t capacity) {
+  const int cpu = sched_getcpu();
   std::lock_guard lock(lock_);
   auto found = cache_.find(capacity);
   if (found == cache_.end() || found->second.empty()) return {};
-  void* base = found->second.back();
-  found->second.pop_back();
+  std::vector<Cached>& blocks = found->second;
+  const auto recent = blocks.end() - std::min(blocks.size(), kRecentBlocks);
+  auto chosen = blocks.end() - 1;
+  for (auto at = recent; at != blocks.end(); ++at) chosen = at->cpu == cpu ? at : chosen;
+  void* base = chosen->base;
+  blocks.erase(chosen);
   cached_bytes_ -= capacity;
   return {base, capacity};
 }
@@ -234,7 +245,7 @@ void Account::release(const Extent& extent, size_t size) {
     std::lock_guard lock(lock_);
     if (!closed_) {
       cached_bytes_ += extent.capacity;
-      return cache_[extent.capacity].push_back(extent.base);
+      return cache_[extent.capacity].push_back({extent.base, sched_getcpu()});
     }
   }
   give_back(extent);
@@ -252,8 +263,8 @@ void Account::flush() {
     cache.swap(cache_);
     cached_bytes_ = 0;
   }
-  for (auto& [capacity, bases] : cache) {
-    for (void* base : bases) give_back({base, capacity});
+  for (auto& [capacity, blocks] : cache) {
+    for (const Cached& block : blocks) give_back({block.base, capacity});
   }
 }
 

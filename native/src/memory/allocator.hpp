@@ -141,7 +141,11 @@ class Account : public std::enable_shared_from_this<Account> {
   const size_t limit_;
   Counters counters_;
   SpinLock lock_;
-  std::map<size_t, std::vector<void*>> cache_;  // By capacity.
+  struct Cached {
+    void* base;
+    int cpu;  // Where it was released.
+  };
+  std::map<size_t, std::vector<Cached>> cache_;  // By capacity.
   std::atomic<size_t> cached_bytes_{0};
   std::atomic<bool> closed_{false}, stream_lives_{true};
 };
