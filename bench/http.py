@@ -89,7 +89,7 @@ def settings(server, model, callers):
 class Server:
     """A server's process, with all that descend from it."""
 
-    def __init__(self, name, setting, model, inputs, stack):
+    def __init__(self, name, setting, model, inputs, stack, others=()):
         self.label = f"{name} ({', '.join(f'{key}={value}' for key, value in setting.items())})"
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -97,7 +97,8 @@ class Server:
         workers = setting.get("workers", 1)
         self.announcements = workers if name in HOSTS else int(name.startswith("opstage"))
         if self.announcements:
-            (folder / "m.onnx").symlink_to(model)
+            for served, path in ("m", model), *others:
+                (folder / f"{served}.onnx").symlink_to(path)
             if setting["batch"] > 1:
                 (folder / "m.toml").write_text(f"batching.max_size = {setting['batch']}")
             program = HOSTS[name].split() if name in HOSTS else ["opstage", "serve", folder]
@@ -124,13 +125,16 @@ class Server:
         stack.enter_context(self.process)
         stack.callback(self.signal, signal.SIGKILL)
 
-    def signal(self, number):
+    def family(self):
         family = [self.process.pid]
         for pid in family:
             for children in Path(f"/proc/{pid}/task").glob("*/children"):
                 with suppress(OSError):
                     family += map(int, children.read_text().split())
-        for pid in family:
+        return family
+
+    def signal(self, number):
+        for pid in self.family():
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 

@@ -1,6 +1,6 @@
 """opstage's own app under Granian and uvicorn, for `bench.http`. `FOLDER` and `THREADS` set it up.
 
-Granian gets RSGI, its quickest interface, where bodies come whole and clients that leave go unseen.
+Granian gets RSGI, its quickest interface, where clients that leave go unseen.
 """
 
 import asyncio
@@ -44,11 +44,13 @@ class Rsgi:
 
     async def __rsgi__(self, scope, protocol):
         async def receive():
-            return {"type": "http.request", "body": await protocol()}
+            chunk = await anext(chunks, None)
+            return {"type": "http.request", "body": chunk or b"", "more_body": chunk is not None}
 
         headers = {name.encode(): value.encode() for name, value in scope.headers.items()}
         size = int(headers.get(b"content-length", SMALL + 1))
         body = await protocol() if size <= SMALL and b"content-encoding" not in headers else None
+        chunks = aiter(protocol) if body is None else None
         claim = Claim(app.budget)
         try:
             exchange = Exchange(scope.method, scope.path, headers, receive, claim, body, True)

@@ -1,6 +1,7 @@
 """A small request's latency while another client sends the largest allowed bodies, one by one.
 
-The small requests are due every 2 ms, and each is timed from when it was due.
+The small requests are due every 2 ms, and each is timed from when it was due. `granian` and
+`uvicorn` serve opstage's app in place of its own server.
 """
 
 import gzip
@@ -16,11 +17,13 @@ from pathlib import Path
 import onnx
 
 from bench import harness
-from bench.http import Server, one_node
+from bench.http import HOSTS, Server, one_node
 from opstage.serving.app import MAX_BODY_SIZE
 
 PERIOD = 0.002
 ROUTE = "/v2/models/m/infer"
+ECHO = """<ir_version: 10, opset_import: ["": 21]>
+    g (string[n] x) => (string[n] y) { y = Identity(x) }"""
 ROOM = MAX_BODY_SIZE - 256
 
 
@@ -32,6 +35,12 @@ def tensor(data, count=4, datatype=b"FP32"):
 def repeated(value, datatype=b"FP32"):
     count = ROOM // (len(value) + 1) // 4 * 4
     return tensor(((value + b",") * count)[:-1], count, datatype)
+
+
+def one_string(end):
+    """For a model that gives it back. A last character that is wide makes Python widen them all."""
+    head = b'{"inputs":[{"name":"x","datatype":"BYTES","shape":[1],"data":["'
+    return head + b"a" * ROOM + end.encode() + b'"]}]}', {}
 
 
 def binary():
@@ -46,6 +55,8 @@ BODIES = {
     "the most numbers": (200, lambda: (repeated(b"1"), {})),
     "gzip": (200, lambda: (gzip.compress(repeated(b"1.23456"), 1), {"Content-Encoding": "gzip"})),
     "binary": (200, binary),
+    "one string": (200, lambda: one_string("a")),
+    "one string, not ASCII": (200, lambda: one_string("\U0001f600")),
     "a million strings, wrong type": (400, lambda: (repeated(b'"%061d"' % 0, b"BYTES"), {})),
     "wrong at the very end": (400, lambda: (repeated(b"NaN")[:-1] + b"]", {})),
     "no commas": (400, lambda: (tensor(b"NaN " * (ROOM // 4)), {})),
@@ -57,23 +68,23 @@ BODIES = {
 """Each with the status that it must get."""
 
 
-def send_large(port, name, seconds, begun):
-    status, make = BODIES[name]
-    body, headers = make()
+def send_large(port, name, sent, seconds, begun):
+    route = "/v2/models/echo/infer" if name.startswith("one string") else ROUTE
     begun.set()
     end = time.monotonic() + seconds
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as link:
         while time.monotonic() < end:
-            link.request("POST", ROUTE, body, headers)
+            link.request("POST", route, *sent)
             answer = link.getresponse()
             while answer.read(1 << 20):
                 pass
-            assert answer.status == status, answer.status
+            assert answer.status == BODIES[name][0], answer.status
 
 
-def latencies(server, name, seconds):
+def latencies(server, name, sent, seconds):
+    begun = multiprocessing.Event()
     sender = multiprocessing.Process(
-        target=send_large, args=(server.port, name, seconds, begun := multiprocessing.Event())
+        target=send_large, args=(server.port, name, sent, seconds, begun)
     )
     sender.start()
     begun.wait()
@@ -90,22 +101,37 @@ def latencies(server, name, seconds):
     return times
 
 
+def peak(server):
+    texts = (Path(f"/proc/{pid}/status").read_text() for pid in server.family())
+    return f"{sum(int(re.search(r'VmHWM:(.*)kB', text)[1]) for text in texts) >> 10} MB"
+
+
 def main(argv):
     parser = harness.parser(__doc__, rounds=1, seconds=3)
+    names = ["opstage", *HOSTS]
+    parser.add_argument("--servers", nargs="+", choices=names, default=names)
     options = parser.parse_args(argv)
     print(harness.hardware(), flush=True)
     graph, inputs = one_node()
-    with tempfile.NamedTemporaryFile(suffix=".onnx") as file, ExitStack() as stack:
-        onnx.save(graph, file.name)
-        server = Server("opstage", {"batch": 1}, file.name, inputs, stack)
-        server.check(-inputs["x"])
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        onnx.save(graph, model := f"{folder}/m")
+        onnx.save(onnx.parser.parse_model(ECHO), echo := f"{folder}/echo")
+        servers = [
+            Server(name, {"batch": 1}, model, inputs, stack, [("echo", echo)])
+            for name in options.servers[: 1 if options.quick else None]
+        ]
+        for server in servers:
+            server.check(-inputs["x"])
         rows = []
         for name in list(BODIES)[: 1 if options.quick else None]:
-            rounds = (latencies(server, name, options.seconds) for _ in range(options.rounds))
-            times = [each for turn in rounds for each in turn]
-            figures = (harness.duration(harness.percentile(times, p)) for p in (50, 99, 100))
-            rows.append([name, *figures])
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-    peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) >> 10
-    title = f"A small request's latency. The server's memory reached {peak} MB"
-    harness.print_table(title, ["the neighbour sends", "p50", "p99", "longest"], rows)
+            times, sent = {server: [] for server in servers}, BODIES[name][1]()
+            for server in servers * options.rounds:
+                times[server] += latencies(server, name, sent, options.seconds)
+            rows.append([name, *map(spread, times.values())])
+        rows.append(["the server's peak memory", *map(peak, servers)])
+    heads = ["the neighbour sends", *options.servers[: len(servers)]]
+    harness.print_table("A small request's p50 / p99 / longest, in ms", heads, rows)
+
+
+def spread(times):
+    return " / ".join(f"{harness.percentile(times, p) * 1e3:.1f}" for p in (50, 99, 100))

@@ -6,10 +6,10 @@ The trial runs copies of rows, apart from their requests. Until it ends, those r
 import copy
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -28,6 +28,8 @@ from opstage.errors import ClosedError, OutOfMemoryError, OverloadedError, RunEr
 from opstage.loader.proof.verdict import Verdict
 from opstage.options import rank
 from opstage.values import Outputs
+
+T = TypeVar("T")
 
 ROWS = 4
 """How many different rows a round of the trial joins."""
@@ -138,7 +140,8 @@ class Trial:
         self, request: Checked, priority: int, joined: Outputs | _core.Misfit, length: int
     ) -> Outputs:
         """A request's right answer, given the one that it got in a batch of this length."""
-        case = self._case(request.inputs)._replace(priority=priority, outputs=request.outputs)
+        case = await self._convert(partial(self._case, request.inputs), request.inputs)
+        case = case._replace(priority=priority, outputs=request.outputs)
         try:
             if isinstance(joined, _core.Misfit):
                 raise joined
@@ -292,7 +295,7 @@ class Trial:
 
     async def _difference(self, alone: Outputs, other: Mapping[str, Any]) -> tuple[str, str] | None:
         compare = partial(difference, alone, other, self._tolerance)
-        small = sum(array.size for array in alone.values()) < 1 << 16
+        small = sum(array.size for array in alone.values()) < 1 << 16 and not is_heavy(alone)
         return compare() if small else await self._supervisor.offload(compare)
 
     async def _alone(self, case: _Case) -> Outputs:
@@ -300,10 +303,15 @@ class Trial:
 
     async def _run(self, cases: Sequence[_Case], length: int) -> list[Outputs]:
         """In one batch, padded to this length. It counts as no request."""
-        reply: Reply[list[Outputs]] = self._executor.own_reply()
         members, first = [case.inputs for case in cases], cases[0]
-        self._core.experiment(members, first.outputs, length, first.priority, reply)
+        prepare = partial(self._core.experiment, members, first.outputs, length)
+        request = await self._convert(prepare, first.inputs)
+        reply: Reply[list[Outputs]] = self._executor.own_reply()
+        self._core.submit(request, reply, first.priority)
         return await self._supervisor.wait(reply)
+
+    async def _convert(self, convert: Callable[[], T], inputs: dict[str, Any]) -> T:
+        return await self._supervisor.offload(convert) if is_heavy(inputs) else convert()
 
 
 def _equal(one: _Case, other: _Case, names: Iterable[str]) -> bool:

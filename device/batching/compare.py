@@ -38,10 +38,13 @@ def vary(answers: Sequence[Mapping[str, Array]], every: bool) -> bool:
 def _differs(right: Array, got: Array, tolerance: float) -> str:
     if right.shape != got.shape:
         return f"had shape {got.shape} in place of {right.shape}"
+    if right.dtype.kind == "O":  # One at a time, since numpy would keep the GIL throughout.
+        count = sum(one != other for one, other in zip(right.ravel(), got.ravel(), strict=True))
+        return f"had {count} different elements" if count and tolerance != INEXACT else ""
     unequal = right != got
     if not unequal.any():
         return ""
-    if right.dtype.kind in "bO" or "int" in right.dtype.name:
+    if right.dtype.kind == "b" or "int" in right.dtype.name:
         return "" if tolerance == INEXACT else f"had {unequal.sum()} different elements"
     if right.dtype.itemsize < 4:
         tolerance = max(tolerance, 4 * float(ml_dtypes.finfo(right.dtype).eps))  # type: ignore[no-untyped-call]

@@ -14,6 +14,7 @@ Array = np.ndarray[Any, Any]
 
 _BLOCK = 16384
 """How many Python objects one call may convert: it holds the GIL throughout."""
+_CHARACTERS = 16 * _BLOCK
 _MAX_RANK = 64
 _LISTS = (list, tuple, range)
 _SCALARS = (int, float, complex, str, bytes, np.generic, type(None))
@@ -196,7 +197,8 @@ def _text(value: Any) -> str:
             return value.decode()
         if isinstance(value, str):
             if not value.isascii():
-                value.encode()
+                for at in range(0, len(value), _CHARACTERS):
+                    value[at : at + _CHARACTERS].encode()
             return str.__str__(value)  # An exact str, whatever a subclass prints as.
     except (UnicodeEncodeError, UnicodeDecodeError) as error:
         raise MisfitError(f"{_spell(value)}, which is not valid UTF-8: {error.reason}") from None

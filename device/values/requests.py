@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,8 @@ from opstage.errors import InvalidInputError, OpstageError, as_answer
 from opstage.values import Outputs, Signature
 
 _LIGHT = 16384
-"""Python objects that take about a millisecond to convert. An array's number counts as a 16th."""
+"""Python objects that take about a millisecond to convert. An array's number counts as a 16th, and
+so does a character."""
 
 
 class Checked(NamedTuple):
@@ -57,12 +59,19 @@ def is_heavy(inputs: object) -> bool:
     while left and cost <= _LIGHT:
         if isinstance(value := left.pop(), list | tuple | range | dict):
             cost += len(value)
-            if cost <= _LIGHT and not {*map(type, value)} <= {int, float, bool, str}:
+            if cost > _LIGHT or (types := {*map(type, value)}) <= {int, float, bool}:
+                continue
+            if types == {str}:
+                cost += sum(map(length_hint, value)) // 16
+            else:
                 left += value
+        elif isinstance(value, str | bytes):
+            cost += len(value) // 16
         elif not isinstance(value, np.ndarray):
             cost += math.prod(getattr(value, "shape", ())) // 16
         elif value.dtype.kind in "OUST":
-            cost += value.size
+            if (cost := cost + value.size) <= _LIGHT:
+                cost += sum(map(length_hint, value.ravel())) // 16
         elif not (value.flags.c_contiguous and value.flags.aligned and value.dtype.isbuiltin == 1):
             cost += value.size // 16
     return cost > _LIGHT

@@ -408,10 +408,8 @@ class Executor:
         members: Sequence[Mapping[str, Any]],
         outputs: Sequence[str] | None,
         length: int,
-        priority: int,
-        receiver: _Receiver,
-    ) -> None:
-        """Run these as one batch, padded to `length`, ahead of the queue and uncounted."""
+    ) -> Request:
+        """To run these as one batch, padded to `length`, ahead of the queue and uncounted."""
     def measure(self, inputs: Mapping[str, Any]) -> tuple[int, int, int]:
         """A key that is equal for those that may be joined, or 0; their rows; their length."""
     def watch(self, receiver: _Receiver) -> None:
@@ -487,7 +485,7 @@ def write_plain(
 ) -> bytes | None:
     """The response, if the outputs are a few numbers."""
 
-def write_piece(
-    array: _Array, type: int, start: int, binary: bool, blocks: bool, /
-) -> tuple[bytes, int]:
-    """Some elements from `start` on, and the next start, or 0. Only strings can be `binary`."""
+def write_tensor(
+    array: _Array, type: int, binary: bool, blocks: bool, extend: Callable[[bytes], None], /
+) -> None:
+    """Call `extend` with each piece of the elements' JSON. Only strings can be `binary`."""

@@ -2,6 +2,7 @@
 
 import json
 
+import anyio
 import hypothesis.extra.numpy as arrays
 import numpy as np
 import pytest
@@ -73,6 +74,25 @@ def test_any_layout_gives_the_same_tensors(numbers, texts, flat, indent, escaped
     np.testing.assert_array_equal(got["FP64"], numbers, strict=True)
     np.testing.assert_array_equal(got["BYTES"], texts, strict=True)
     assert written(texts) == texts.ravel().tolist()
+
+
+@pytest.mark.parametrize("wide", ["a", "é", "€", "😀"])
+def test_a_string_of_many_pieces_is_read_and_written_whole(wide):
+    # Some piece ends inside a character, and only the last piece of the first string is wide.
+    texts = ["a\n" * 200_000 + wide, "", "a" + wide * 300_000]
+    body = json.dumps(request(texts, datatype="BYTES"), ensure_ascii=False).encode()
+    assert (array := read_inputs(body)["x"]).tolist() == written(array) == texts
+    encoded = [text.encode() for text in texts]
+    binary = b"".join(len(each).to_bytes(4, "little") + each for each in encoded)
+    assert tensors.to_binary(array, None) == binary
+    with pytest.raises(InvalidInputError, match="string 2, which is not UTF-8"):
+        read_inputs(body[:-5] + b"\xf0" + body[-5:])
+
+
+@pytest.mark.parametrize("shape", [(3,), (10_000,), (5000, 3), (2, 5000), (2, 3, 1000)])
+def test_a_sequences_tensors_are_written_as_nested_lists_whatever_their_size(shape):
+    item = np.arange(np.prod(shape)).reshape(shape)
+    assert [*map(json.loads, anyio.run(tensors.as_strings, [item] * 2))] == [item.tolist()] * 2
 
 
 @seeded

@@ -80,7 +80,7 @@ async def test_large_json_is_read_and_written_on_other_threads(monkeypatch, kind
         return lambda *args: threads.setdefault(threading.get_ident(), 1) and function(*args)
 
     threads = {}
-    for name in "outline_request", "read_json", "write_piece":
+    for name in "outline_request", "read_json", "write_tensor":
         monkeypatch.setattr(_core, name, noting(getattr(_core, name)))
     values = np.arange(100_000).astype(float if kind == "float" else str).tolist()
     body = request(values, datatype="FP32" if kind == "float" else "BYTES")

@@ -7,15 +7,12 @@
 #include <cstring>
 
 #include "bindings/gpu_tensor.hpp"
+#include "bindings/strings.hpp"
 
 namespace opstage {
 namespace {
 
 std::vector<PyArray_Descr*> dtypes;  // By ONNX's type number.
-
-void take_turns(size_t done) {
-  if (done % kObjectsATurn == kObjectsATurn - 1) without_gil([] {});
-}
 
 PyArrayObject* as_array(nb::handle object) {
   return reinterpret_cast<PyArrayObject*>(object.ptr());
@@ -48,14 +45,6 @@ nb::object packed(const Value& value, size_t count, size_t bits) {
   return bytes;
 }
 
-std::string text_of(PyObject* item) {
-  if (PyBytes_Check(item)) return {PyBytes_AS_STRING(item), size_t(PyBytes_GET_SIZE(item))};
-  if (!PyUnicode_Check(item)) throw nb::type_error("a string tensor holds something else");
-  Py_ssize_t size = 0;
-  const char* data = PyUnicode_AsUTF8AndSize(item, &size);
-  return data ? std::string(data, size) : throw nb::python_error();
-}
-
 nb::object new_array(int type, std::span<const int64_t> shape, void* data) {
   element_bits(type);  // Refuses a type that we do not know.
   Py_INCREF(dtypes[type]);
@@ -71,11 +60,9 @@ nb::object copied(int type, std::span<const int64_t> shape, const void* data,
   void* to = PyArray_DATA(as_array(array));
   const size_t count = element_count(shape), bits = element_bits(type);
   if (type == OPSTAGE_STRING) {
+    Converter converter;
     for (size_t i = 0; i < count; ++i) {
-      PyObject* text = PyUnicode_DecodeUTF8(strings[i].data(), strings[i].size(), nullptr);
-      if (!text) throw nb::python_error();
-      Py_XSETREF(static_cast<PyObject**>(to)[i], text);
-      take_turns(i);
+      Py_XSETREF(static_cast<PyObject**>(to)[i], converter.decode(strings[i]).release().ptr());
     }
   } else if (bits < 8) {
     for (size_t i = 0; i < count; ++i) {
@@ -134,9 +121,10 @@ Value to_value(nb::handle object, std::vector<nb::object>& keep) {
   const size_t count = PyArray_SIZE(array);
   if (type == OPSTAGE_STRING) {
     value.strings.reserve(count);
+    Converter converter;
     for (size_t i = 0; i < count; ++i) {
-      value.strings.push_back(text_of(static_cast<PyObject**>(value.data)[i]));
-      take_turns(i);
+      // Held, since another thread may change the array meanwhile.
+      value.strings.push_back(converter.encode(nb::borrow(static_cast<PyObject**>(value.data)[i])));
     }
   } else if (const size_t bits = element_bits(type); bits < 8) {
     value.data = PyBytes_AS_STRING(keep.emplace_back(packed(value, count, bits)).ptr());
@@ -149,7 +137,10 @@ Value to_value(nb::handle object, std::vector<nb::object>& keep) {
 size_t conversion_cost(const Value& value) {
   if (value.kind == Value::Kind::tensor) {
     const bool packed = value.type != OPSTAGE_STRING && element_bits(value.type) < 8;
-    return 1 + value.strings.size() + (packed ? element_count(value.shape) / 64 : 0);
+    size_t cost = 1 + (packed ? element_count(value.shape) / 64 : 0);
+    for (const std::string& text : value.strings)
+      cost += 1 + text.size() / Converter::kBytesAnObject;
+    return cost;
   }
   size_t cost = value.kind == Value::Kind::map ? element_count(value.items[0].shape) : 0;
   for (const Value& item : value.items) cost += conversion_cost(item);
@@ -160,9 +151,10 @@ nb::object to_python(Value&& value) {
   if (value.kind == Value::Kind::none) return nb::none();
   if (value.kind != Value::Kind::tensor) {
     nb::list items;
+    Converter converter;
     for (Value& item : value.items) {
+      converter.count((64 + conversion_cost(item)) * Converter::kBytesAnObject);
       items.append(to_python(std::move(item)));
-      take_turns(64 * items.size() - 1);
     }
     if (value.kind == Value::Kind::sequence) return items;
     const nb::object keys = items[0].attr("tolist")(), values = items[1].attr("tolist")();

@@ -6,7 +6,7 @@
 
 namespace opstage {
 
-// A conversion lets other threads have the GIL after this many Python objects, or work like that.
+// The most Python objects, or work like that, that the event loop converts for one request.
 inline constexpr size_t kObjectsATurn = 16384;
 
 void import_arrays();

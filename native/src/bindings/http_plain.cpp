@@ -144,7 +144,8 @@ void append_text(std::string& to, nb::handle text) {
   Py_ssize_t size = 0;
   const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
   if (!data) throw nb::python_error();
-  json::append_string(to, {data, size_t(size)});
+  json::append_escaped(to += '"', {data, size_t(size)});
+  to += '"';
 }
 
 nb::object write_plain(nb::handle model, int64_t version, nb::handle id, const nb::dict& outputs) {

@@ -1,6 +1,7 @@
 // Tensors to and from the bodies of HTTP requests. Large ones are worked on without the GIL.
 #include "bindings/arrays.hpp"
 #include "bindings/json_tensors.hpp"
+#include "bindings/strings.hpp"
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/ndarraytypes.h>
@@ -70,15 +71,16 @@ class StringSink {
   }
   void flush() {
     with_gil([&] {
+      Converter converter;
       for (size_t start = 0; const size_t end : ends_) {
-        PyObject* made = PyUnicode_DecodeUTF8(text.data() + start, end - start, nullptr);
-        if (!made) {
-          if (!PyErr_ExceptionMatches(PyExc_UnicodeError)) throw nb::python_error();
-          PyErr_Clear();
+        try {
+          nb::object made = converter.decode(std::string_view(text).substr(start, end - start));
+          Py_XSETREF(slots_[filled_], made.release().ptr());
+        } catch (nb::python_error& error) {
+          if (!error.matches(PyExc_UnicodeError)) throw;
           throw Error("string " + std::to_string(filled_) +
                       ", which is not UTF-8, as ONNX requires");
         }
-        Py_XSETREF(slots_[filled_], made);
         ++filled_, start = end;
       }
     });
@@ -139,40 +141,39 @@ void read_strings(nb::handle body, size_t start, size_t end, nb::handle into) {
                 " strings");
 }
 
-std::vector<std::string_view> some_strings(const Elements& array, size_t start) {
-  std::vector<std::string_view> texts;
-  const size_t end = std::min(array.count, start + kStringsATurn);
-  for (size_t index = start, total = 0; index < end && total < kBytesATurn; ++index) {
-    Py_ssize_t size = 0;
-    const char* text = PyUnicode_AsUTF8AndSize(static_cast<PyObject**>(array.data)[index], &size);
-    if (!text) throw nb::python_error();
-    total += texts.emplace_back(text, size).size();
-  }
-  return texts;
-}
-
-nb::tuple write_piece(nb::handle from, int type, size_t start, bool binary, bool apart) {
+void write_tensor(nb::handle from, int type, bool binary, bool apart, nb::handle extend) {
   const Elements array(from, type);
-  std::string text(!binary && !start, '[');
-  size_t at = start;
+  std::string text(!binary, '[');
+  const auto send_if_past = [&](size_t most) {
+    if (text.size() <= most) return;
+    call_python(extend, nb::bytes(text.data(), text.size()));
+    text.clear();
+  };
   if (type == OPSTAGE_STRING) {
-    const auto strings = some_strings(array, start);
-    apart_if(apart, [&] {
-      for (const std::string_view each : strings) {
-        if (const uint32_t size = each.size(); binary) {
-          text.append(reinterpret_cast<const char*>(&size), sizeof size).append(each);
-        } else {
-          json::append_string(text.append(at != 0, ','), each);
-        }
-        ++at;
+    Converter converter;
+    for (size_t at = 0; at < array.count; ++at) {
+      const nb::object each = nb::borrow(static_cast<PyObject**>(array.data)[at]);
+      if (binary) {
+        const uint32_t size = converter.encoded_size(each);
+        text.append(reinterpret_cast<const char*>(&size), sizeof size);
+      } else {
+        text.append(at != 0, ',') += '"';
       }
-    });
+      converter.each_piece(each, [&](std::string_view piece) {
+        binary ? void(text += piece) : json::append_escaped(text, piece);
+        send_if_past(kBytesATurn);
+      });
+      text.append(!binary, '"');
+    }
   } else {
-    at = std::min(array.count, start + kNumbersAPiece);
-    apart_if(apart, [&] { json::append_numbers(text, type, array.data, start, at); });
+    for (size_t at = 0; at < array.count; at += kNumbersAPiece) {
+      send_if_past(kBrief);
+      const size_t end = std::min(array.count, at + kNumbersAPiece);
+      apart_if(apart, [&] { json::append_numbers(text, type, array.data, at, end); });
+    }
   }
-  if (!binary && at >= array.count) text += ']';
-  return nb::make_tuple(nb::bytes(text.data(), text.size()), at < array.count ? at : 0);
+  text.append(!binary, ']');
+  send_if_past(0);
 }
 
 }  // namespace
@@ -181,7 +182,7 @@ void bind_http_tensors(nb::module_& module) {
   module.def("outline_request", outline_request);
   module.def("read_json", read_json);
   module.def("read_strings", read_strings);
-  module.def("write_piece", write_piece);
+  module.def("write_tensor", write_tensor);
 }
 
 }  // namespace opstage

@@ -175,9 +175,8 @@ class Outline {
   std::string out_;
 };
 
-inline void append_string(std::string& to, std::string_view text) {
+inline void append_escaped(std::string& to, std::string_view text) {
   const auto special = [](char c) { return uint8_t(c) < ' ' || c == '"' || c == '\\'; };
-  to += '"';
   for (auto at = text.begin(); at != text.end();) {
     const auto next = std::find_if(at, text.end(), special);
     to.append(at, next);
@@ -189,7 +188,6 @@ inline void append_string(std::string& to, std::string_view text) {
     }
     at = next + 1;
   }
-  to += '"';
 }
 
 }  // namespace opstage::json

@@ -69,13 +69,18 @@ nb::object to_result(PythonRequest& request) try {
 // What would hold the event loop up is freed and converted here instead.
 void PythonRequest::completed() {
   size_t objects = 0;
-  for (Input& input : inputs) {
-    if (!input.value.strings.empty()) input.value.strings = std::vector<std::string>();
-  }
-  for (const Output& output : outputs) objects += conversion_cost(output.value);
+  const auto weigh = [&](Arguments& arguments) {
+    for (Input& input : arguments.inputs) {
+      if (!input.value.strings.empty()) input.value.strings = std::vector<std::string>();
+    }
+    for (const Output& output : arguments.outputs) objects += conversion_cost(output.value);
+  };
+  weigh(*this);
+  for (Arguments& member : experiment) weigh(member);
   if (objects <= kObjectsATurn) return;
   with_gil([this] { result = to_result(*this); });
   outputs.clear();
+  for (Arguments& member : experiment) member.outputs.clear();
 }
 
 void deliver(PythonRequest& request) {
@@ -286,8 +291,8 @@ nb::object prepare(FrontHandle front, nb::dict inputs, nb::handle outputs,
   return object;
 }
 
-void experiment(FrontHandle front, std::vector<nb::dict> members, nb::handle outputs,
-                int64_t length, size_t priority, nb::handle receiver) {
+nb::object experiment(FrontHandle front, std::vector<nb::dict> members, nb::handle outputs,
+                      int64_t length) {
   if (members.empty() || !front.p->executor->batcher()) throw nb::value_error("it has no batch");
   const auto [object, request] = new_request(front);
   for (const nb::dict& inputs : members) {
@@ -299,7 +304,7 @@ void experiment(FrontHandle front, std::vector<nb::dict> members, nb::handle out
     request->size += extent.size;
   }
   request->length = length, request->urgent = true;
-  enqueue(object, receiver, priority, SIZE_MAX);
+  return object;
 }
 
 std::tuple<uint64_t, int64_t, int64_t> measure(Front& front, nb::dict inputs) {
@@ -308,6 +313,8 @@ std::tuple<uint64_t, int64_t, int64_t> measure(Front& front, nb::dict inputs) {
   add_inputs(arguments, front, inputs, keep);
   Ticket extent;
   front.executor->measure(arguments, extent);
+  const auto has_strings = [](const Input& input) { return !input.value.strings.empty(); };
+  if (std::ranges::any_of(arguments.inputs, has_strings)) without_gil([&] { arguments = {}; });
   return {extent.key, extent.rows, extent.length};
 }
 
@@ -358,8 +365,7 @@ void bind_requests(nb::module_& module, nb::class_<Front>& front) {
       .def("prepare", prepare, "inputs"_a, "outputs"_a.none(), "into"_a.none())
       .def("submit", [](Front&, nb::pointer_and_handle<PythonRequest> request, nb::handle receiver,
                         size_t priority) { enqueue(request.h, receiver, priority, SIZE_MAX); })
-      .def("experiment", experiment, "members"_a, "outputs"_a.none(), "length"_a, "priority"_a,
-           "receiver"_a)
+      .def("experiment", experiment, "members"_a, "outputs"_a.none(), "length"_a)
       .def("try_step", try_step, "sequence"_a, "answered"_a, "inputs"_a.none(), "receiver"_a,
            "priority"_a.none())
       .def("submit_step", submit_step)

@@ -78,7 +78,7 @@ bool Executor::measure(const Arguments& request, Ticket& ticket) const {
 void Executor::run(Job& job) try {
   Request& first = job.request(0);
   if (first.sequence) return run_steps(*sequencer_, job);
-  if (!first.experiment.empty()) return batcher_->experiment(job, first);
+  if (!first.experiment.empty()) return batcher_->experiment(job, first), first.completed();
   if (!job.as_it_came()) return batcher_->run(job);
   for (Output& output : first.outputs)
     output.value = {};  // A batch that failed may have left some.

@@ -169,7 +169,7 @@ def is_small(outputs: Outputs) -> bool:
         if type(value) is not np.ndarray or (size := size + _VALUE_SIZE * value.size) > SMALL:
             return False
         if value.dtype.hasobject:
-            size += sum(map(len, value.flat))
+            size += sum(map(len, value.ravel()))
     return size <= SMALL
 
 

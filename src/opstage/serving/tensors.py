@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from anyio.lowlevel import checkpoint
+from anyio.to_thread import run_sync
 
 from opstage import _core
 from opstage.device.values.arrays import Array, MisfitError
@@ -34,6 +34,10 @@ _CODES = {dtype: TYPE_CODES[name] for name, dtype in DTYPES.items()}
 _STRING = DTYPES["string"]
 _STRING_COST = 64
 """About what Python spends on a string, beyond its text."""
+_TEXT_COST = 4
+"""Python may take this many bytes for each of the text's, and a run has copies of its own."""
+_BLOCK = 4096
+"""The values of a sequence's items that are written at a stretch, with the GIL."""
 _encode = msgspec.json.Encoder().encode
 
 
@@ -78,12 +82,7 @@ def from_binary(
 
 def write(array: Array, to: bytearray | Buffer, binary: bool = False) -> None:
     """Add the array as flat JSON, or its strings as binary data."""
-    code, large, at = _CODES[array.dtype], type(to) is Buffer, 0
-    while True:
-        piece, at = _core.write_piece(array, code, at, binary, large)
-        to.extend(piece)
-        if not at:
-            return
+    _core.write_tensor(array, _CODES[array.dtype], binary, type(to) is Buffer, to.extend)
 
 
 def to_binary(array: Array, claim: Claim | None) -> Bytes:
@@ -99,12 +98,22 @@ def to_binary(array: Array, claim: Claim | None) -> Bytes:
 async def as_strings(value: Sequence[Any] | dict[Any, Any]) -> Array:
     """The protocol has only tensors, so each item of a sequence becomes a string of JSON."""
     items = [value] if isinstance(value, dict) else value
-    texts = np.empty(len(items), object)
-    for at, item in enumerate(items):
-        texts[at] = _encode(_spelled(item)).decode()
-        if at % 64 == 63:
-            await checkpoint()
-    return texts
+
+    def convert() -> Array:
+        return np.fromiter(map(_as_json, items), object, len(items))
+
+    sizes = (item.size if isinstance(item, np.ndarray) else len(item) for item in items)
+    small = len(items) <= _BLOCK and sum(sizes) <= _BLOCK
+    return convert() if small else await run_sync(convert)
+
+
+def _as_json(value: Any) -> str:
+    if not isinstance(value, np.ndarray) or value.size <= _BLOCK:
+        return _encode(_spelled(value)).decode()
+    if not (step := _BLOCK * len(value) // value.size):
+        return f"[{','.join(map(_as_json, value))}]"
+    parts = (_as_json(value[at : at + step])[1:-1] for at in range(0, len(value), step))
+    return f"[{','.join(parts)}]"
 
 
 def _check_count(count: int, dtype: np.dtype[Any], shape: list[int]) -> None:
@@ -115,7 +124,7 @@ def _check_count(count: int, dtype: np.dtype[Any], shape: list[int]) -> None:
 
 
 def _cost(count: int, dtype: np.dtype[Any], text: int) -> int:
-    return count * _STRING_COST + text if dtype is _STRING else count * dtype.itemsize
+    return count * _STRING_COST + text * _TEXT_COST if dtype is _STRING else count * dtype.itemsize
 
 
 def _spelled(value: Any) -> Any:

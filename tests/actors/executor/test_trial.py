@@ -1,6 +1,7 @@
 """Whether requests are joined is decided by evidence, and no caller pays for the experiment."""
 
 import logging
+import threading
 import time
 
 import anyio
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opstage
+from opstage import _core
 from opstage.actors.executor.messages import Drain, Run
 from opstage.device.stats import core_stats
 from opstage.events import BatchingStopped
@@ -238,6 +240,27 @@ async def test_rows_with_too_many_strings_for_the_loop_are_not_tried(strings, st
     async with opstage.open_runtime() as runtime:
         model = await runtime.load(source, ops=[Spy().op], batching=batching(), warmup=warmup)
         assert (await status(model)).state == state
+
+
+@pytest.mark.parametrize(
+    "strings", [np.full((3, 20_000), "a", object), [["é" * 400_000]] * 3], ids=["many", "long"]
+)
+async def test_the_strings_of_a_checked_answer_are_converted_off_the_loop(strings, monkeypatch):
+    def noting(function):
+        return lambda *args: threads.append(threading.get_ident()) or function(*args)
+
+    source = model_of("""g (string[n, k] s, float[n, 1] x) => (float[n, 1] y, string[n, k] t) {
+        y = demo.Spy(x)  t = Identity(s) }""")
+    warmup = {"s": np.array([[*"abcd"]], object).T, "x": RANDOM.random((4, 1), "f")}
+    threads = []
+    async with opstage.open_runtime(threads=1) as runtime:
+        model = await runtime.load(source, ops=[Spy().op], batching=batching(2), warmup=warmup)
+        for name in "prepare", "measure", "experiment":
+            monkeypatch.setattr(_core.Executor, name, noting(getattr(_core.Executor, name)))
+        # It has too many rows for one run, so its answer is checked.
+        outputs = await model.run({"s": strings, "x": RANDOM.random((3, 1), "f")})
+    assert_array_equal(outputs["t"], np.array(strings, object))
+    assert len(threads) == 3 and threading.get_ident() not in threads
 
 
 async def test_an_output_with_no_elements_does_not_stop_the_joining():
