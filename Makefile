@@ -85,7 +85,7 @@ format: $(VENV)/lint.ready ## Format all sources
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-bench: $(VENV)/bench.ready ## A benchmark against its peers; ARGS=--help lists them
+bench: $(VENV)/$(if $(filter precision,$(ARGS)),peers,bench).ready ## A benchmark against its peers; ARGS=--help lists them
 	$(BIN)/python -m bench $(ARGS)
 
 bench-quick: $(VENV)/bench.ready ## A smoke run of every benchmark that needs no GPU or PyTorch

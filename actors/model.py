@@ -145,7 +145,9 @@ class ModelActor(Actor):
             for version in older:
                 with suppress(OpstageError):
                     stats += version.final or await version.executor.ask(message)
-            return msgspec.structs.replace(stats + current, batching=current.batching)
+            return msgspec.structs.replace(
+                stats + current, batching=current.batching, precision=current.precision
+            )
 
         self.supervisor.answer_later(reply, total)
 

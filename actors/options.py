@@ -10,7 +10,9 @@ from msgspec.structs import asdict, force_setattr
 from opstage.loader.libraries.bundle import Library
 from opstage.loader.ops.python_ops import declaration_of
 from opstage.options import (
+    PRECISIONS,
     Batching,
+    Precision,
     Priority,
     SessionOptions,
     State,
@@ -30,6 +32,7 @@ class LoadOptions(msgspec.Struct, frozen=True):
     ops: Sequence[OpSource] = ()
     batching: Batching | None = None
     state: State | None = None
+    precision: Precision | None = None
     session: SessionOptions = SessionOptions()
     warmup: Sequence[Inputs] = ()
     priority: Priority = "normal"
@@ -51,6 +54,11 @@ class LoadOptions(msgspec.Struct, frozen=True):
             raise ValueError(
                 "pad cannot go with state, which would carry the padding on; to join sequences at "
                 "different positions, give State a mask"
+            )
+        if not isinstance(self.precision, str | None) or self.precision not in (None, *PRECISIONS):
+            raise ValueError(
+                f"precision is 'bf16', 'int8', or None to run the model as it was exported, not "
+                f"{self.precision!r:.100}"
             )
         warmup = given["warmup"]
         given["warmup"] = as_list("warmup", [warmup] if isinstance(warmup, Mapping) else warmup)

@@ -8,7 +8,7 @@ from typing import Literal, Self
 import msgspec
 
 from opstage import _core
-from opstage.options import PRIORITIES
+from opstage.options import PRIORITIES, Precision
 
 LATENCY_BOUNDS: tuple[float, ...] = tuple(_core.LATENCY_BOUNDS)
 
@@ -89,6 +89,23 @@ class BatchingStatus(msgspec.Struct, frozen=True):
     cause: str = ""
 
 
+class PrecisionStatus(msgspec.Struct, frozen=True):
+    """What came of a model's `precision`."""
+
+    requested: Precision
+    share: float = 0.0
+    """Of its multiplications, those that were replaced. At zero, it runs as it was exported."""
+    kernels: dict[str, float] = {}
+    """The share that each tuned kernel does, such as "linear int8"."""
+    instruction_set: str = ""
+    error: float = 0.0
+    """Of the output that moved most when it was checked, relative to that output's size."""
+    checked_on: str = ""
+    """Which inputs: "warmup" or "generated"."""
+    note: str = ""
+    """Why nothing was replaced, or what the check could not reach."""
+
+
 class ModelStats(msgspec.Struct, frozen=True):
     """A model's requests since it was loaded."""
 
@@ -118,6 +135,8 @@ class ModelStats(msgspec.Struct, frozen=True):
     wake_latency: Latency = msgspec.field(default_factory=Latency)
     """Of each waking of a lazy model, with any wait for room."""
     sleeps: int = 0
+    precision: PrecisionStatus | None = None
+    """Of the version that serves. None unless it was loaded with one."""
 
     def __add__(self, other: Self) -> Self:
         ours, theirs = map(msgspec.structs.asdict, (self, other))
@@ -127,6 +146,7 @@ class ModelStats(msgspec.Struct, frozen=True):
             **total,
             batch_sizes=dict(Counter(self.batch_sizes) + Counter(other.batch_sizes)),
             batching=other.batching or self.batching,
+            precision=other.precision or self.precision,
             queue_latency_by_priority={
                 k: v + waits[k] for k, v in self.queue_latency_by_priority.items()
             },

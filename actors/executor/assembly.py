@@ -15,6 +15,7 @@ from opstage import _core
 from opstage.actors.device import DeviceContext
 from opstage.actors.executor.op_state import why_stateful
 from opstage.actors.executor.plan import Evidence, Plan, keep, known_evidence, plan_key
+from opstage.actors.executor.precision import Tuner, announce
 from opstage.actors.loader import Lease
 from opstage.actors.spec import ModelSpec
 from opstage.device.ort.session_types import session_signature
@@ -65,6 +66,7 @@ class Assembler:
             self._registry.check(self._context.environment)
             resources.open()
             plan = self._load(resources, to_sleep)
+            announce(self._spec.name, plan.precision)
             if plan.weight_bytes >= OPTIMISE_FROM:
                 _core.trim_heap()
             if not to_sleep:
@@ -87,6 +89,7 @@ class Assembler:
             if plan := self._weights.cache.read(self._key(digest), Plan):
                 with suppress(MissingBlobError):
                     self._size_up(plan.program)
+                    announce(self._spec.name, plan.precision)
                     return keep(plan, self._weights)
             return None
 
@@ -108,7 +111,8 @@ class Assembler:
             return plan
         with open_graph(source, weights, seen.before_reading) as graph:
             key = ""
-            if weights.cache.root and (to_sleep or self._spec.options.batching or not graph.small):
+            slow = self._spec.options.batching or self._spec.options.precision or not graph.small
+            if weights.cache.root and (to_sleep or slow):
                 key = self._key(digest := graph.digest())
                 if digest != seen.digest:
                     seen.remember(digest)
@@ -159,10 +163,15 @@ class Assembler:
         nodes = registry.bind(
             graph, spec.states, resources.nodes, resources.ending.is_set, spec.options.static_shapes
         )
-        maker, program = self._maker(resources), None
+        maker, program, tuner = self._maker(resources), None, None
         large = not graph.small and graph.weight_bytes >= OPTIMISE_FROM
-        if may_optimise and proto and large and maker.can_save:
-            needed = {name for node in nodes for name in node.blobs}
+        needed = {name for node in nodes for name in node.blobs}
+        if spec.options.precision:
+            tuner = Tuner(spec.options, self._weights, maker, bool(proto), resources.ending.is_set)
+        if may_optimise and tuner and tuner.wanted:
+            graph.small = False
+            program = optimise(graph, maker.save_optimised, needed, tuner.edit)
+        elif may_optimise and proto and large and maker.can_save:
             program = optimise(graph, maker.save_optimised, needed)
         program = program or as_it_is(graph)
         try:
@@ -184,18 +193,22 @@ class Assembler:
             on_host = not (resources.gpu or spec.options.session.providers)
             carrying = plan_carrying(state, batching, signature, caches, on_host)
         verdict = _verdict(proto, signature, batching, registry) if batching else None
+        if verdict and tuner:
+            verdict = tuner.doubt(verdict, signature.outputs[0].name)
+        tuned = tuner and tuner.status.share
         in_place = in_place_pairs(proto) if proto else set()
         return Plan(
             program,
             nodes,
             signature,
-            graph.weight_bytes,
+            sum(weight.size for weight in program.weights) if tuned else graph.weight_bytes,
             in_place,
             verdict,
             session.inferred(),
             why_stateful(proto, registry, spec.options.batching),
             key,
             carrying,
+            tuner.status if tuner else None,
         )
 
     def _fetch(self, program: Program, checked: bool = False) -> None:

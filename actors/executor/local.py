@@ -255,7 +255,8 @@ class LocalExecutor(Executor):
         total = core_stats(self._core) + checked + self._admission.stats()
         total += self._sequences.stats() if self._sequences else ModelStats()
         trial = self._any_trial
-        reply.resolve(msgspec.structs.replace(total, batching=trial and trial.status))
+        status = {"batching": trial and trial.status, "precision": self.plan.precision}
+        reply.resolve(msgspec.structs.replace(total, **status))
 
     @handles(OpenSequence)
     def _open_sequence(self, message: OpenSequence, reply: Reply[None]) -> None:

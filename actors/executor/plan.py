@@ -1,14 +1,18 @@
 """All that a load works out about a model, and the key that the cache keeps it under."""
 
+import pickle
 from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
 
+from opstage import _core
 from opstage.actors.device import DeviceContext
 from opstage.actors.spec import ModelSpec
 from opstage.device.ort.sessions import engine_library
+from opstage.device.precision.choice import instruction_set, is_forced
 from opstage.device.sequences.carrying import Carrying
+from opstage.device.stats import PrecisionStatus
 from opstage.loader.graph.program import Program
 from opstage.loader.ops.registry import Registry, SavedNode
 from opstage.loader.packages.package import NodeState
@@ -47,6 +51,7 @@ class Plan(msgspec.Struct, frozen=True):
     """Empty if it is not worth caching."""
     carrying: Carrying | None = None
     """For its state, if it has any."""
+    precision: PrecisionStatus | None = None
 
     @property
     def blobs(self) -> set[str]:
@@ -57,7 +62,13 @@ def plan_key(digest: str, spec: ModelSpec, registry: Registry, context: DeviceCo
     """Empty if a library is loaded in place, since then its bytes are not all known."""
     if any(bundle.in_place for bundle in spec.bundles):
         return ""
-    options = spec.options
+    options, tuning = spec.options, None
+    if options.precision:  # The warm-up's inputs decide which products keep more bits.
+        try:
+            inputs = name_of([pickle.dumps(list(map(dict, options.warmup)))])
+        except (pickle.PickleError, TypeError, AttributeError):
+            return ""
+        tuning = _core.PACKING_VERSION, instruction_set(), is_forced(), inputs
     return key_of(
         "model",
         digest,
@@ -67,6 +78,7 @@ def plan_key(digest: str, spec: ModelSpec, registry: Registry, context: DeviceCo
         [bundle.digest for bundle in spec.bundles],
         [ascii((str(o), o.signature.text, o.row_wise)) for o in registry.offers.values()],
         _digests(spec.states),
+        tuning,
     )
 
 

@@ -82,6 +82,7 @@ class Sleeper(Executor):
         self._stored = stored = Stored(self._services, self.spec, self.weights)
         self.signature = await stored.check()
         self.spec = stored.spec.without_graph()
+        self._past = ModelStats(precision=stored.precision)
         # The bytes of a library that is loaded in place may differ the next time.
         in_place = any(bundle.in_place for bundle in self.spec.bundles)
         why = stored.why_stateful or (in_place and "it has an in_place library")

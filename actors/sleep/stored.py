@@ -13,7 +13,7 @@ from opstage.actors.executor.plan import Plan
 from opstage.actors.isolation.host.launch import stored_copy
 from opstage.actors.isolation.host.remote import RemoteExecutor
 from opstage.actors.spec import ModelSpec
-from opstage.device.stats import BatchingStatus
+from opstage.device.stats import BatchingStatus, PrecisionStatus
 from opstage.loader.graph.copy import ModelSource, writing
 from opstage.loader.store.store import WeightLease
 from opstage.values import Signature
@@ -25,6 +25,7 @@ class Stored:
     def __init__(self, services: Services, spec: ModelSpec, weights: WeightLease) -> None:
         self.spec, self.weights = spec, weights
         self.why_stateful = ""
+        self.precision: PrecisionStatus | None = None
         self._services = services
         self._plan: Plan | None = None
         self.last: Executor | None = None
@@ -39,11 +40,14 @@ class Stored:
             assembler = partial(Assembler, spec, (), self.weights, self._services.context)
             if plan := await supervisor.offload(lambda: assembler().recall()):
                 self.spec, self._plan, self.why_stateful = spec.without_graph(), plan, plan.stateful
+                self.precision = plan.precision
                 return plan.signature
         executor = await self.start()
         try:
             states = await executor.ask(GetOpStates())
-            self.note((await executor.ask(GetStats())).batching)
+            stats = await executor.ask(GetStats())
+            self.note(stats.batching)
+            self.precision = stats.precision
             if isinstance(executor, LocalExecutor):
                 self._plan = executor.plan
                 self.spec = replace(self.spec, source=executor.spec.source)

@@ -5,12 +5,13 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 from onnx import helper
 
 from opstage import _core
@@ -108,6 +109,20 @@ class SessionMaker:
             calls_ops = self.libraries or any(node.infers_shapes for node in self.nodes)
             later = optimised is not None and not calls_ops
             sessions.append(self._session(model, 1, optimised, on_demand=later))
+
+    @contextmanager
+    def probe(self, model: Path | _core.Blob, optimised: Optimised) -> Iterator[_core.Session]:
+        """A session for a few runs on this thread, of a graph that has no custom op."""
+        config = {**self.options.config, "session.disable_prepacking": "1"}
+        options = msgspec.structs.replace(self.options, config=config)
+        session = replace(self, options=options, nodes=(), libraries=())._session(
+            model, 1, optimised
+        )
+        try:
+            yield session
+        finally:
+            with no_fork():
+                session.close()
 
     def save_optimised(self, model: Path, output: str) -> bool:
         """Tensors that stay as they were keep their locations. False if it cannot be done."""

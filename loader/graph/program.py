@@ -78,12 +78,16 @@ def as_it_is(graph: Graph) -> Program:
 
 
 def optimise(
-    graph: Graph, save: Callable[[Path, str], bool], needed: Collection[str]
+    graph: Graph,
+    save: Callable[[Path, str], bool],
+    needed: Collection[str],
+    edit: Callable[[ModelProto], ModelProto] | None = None,
 ) -> Program | None:
     """Have ONNX Runtime `save` its optimised form of the graph, and store that. None if it cannot.
 
     It writes out only the tensors that it changed, and those go to memory. The ones that they
-    replace leave the store first, unless `needed`, so the disk never has both.
+    replace leave the store first, unless `needed`, so the disk never has both. `edit` gives the
+    graph to store in its place.
     """
     model, weights = graph.serialize(), graph.weights
     assert isinstance(model, Path) and graph.proto
@@ -103,10 +107,13 @@ def optimise(
         store_left_out(weights, proto, left_out)
     finally:
         os.close(number)
-    return _lend(proto, weights)
+    program = lend(edit(proto) if edit else proto, weights)
+    weights.keep_only({*program.blobs, *needed})
+    return program
 
 
-def _lend(proto: ModelProto, weights: WeightLease) -> Program:
+def lend(proto: ModelProto, weights: WeightLease) -> Program:
+    """Store an optimised graph, which this changes, for sessions that borrow its weights."""
     hoist(proto)
     bring_back(weights, proto)
     packers: dict[str, list[NodeProto]] = defaultdict(list)

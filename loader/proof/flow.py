@@ -92,7 +92,7 @@ class Flow(Context):
         values[""] = ABSENT
         outer, self._scope = self._scope, self._scope.new_child(values)
         try:
-            for node in _in_order(graph):
+            for node in in_order(graph):
                 made = self._node(Step(node, list(map(self._find, node.input)), self._opset))
                 values.update(pair for pair in zip(node.output, made, strict=False) if pair[0])
             self.coarse |= any(fact.dtype in NARROW_FLOATS for fact in values.values())
@@ -133,7 +133,7 @@ class Flow(Context):
         return facts if len(facts) >= count else facts + [step.lost()] * (count - len(facts))
 
 
-def _in_order(graph: GraphProto) -> Iterator[NodeProto]:
+def in_order(graph: GraphProto) -> Iterator[NodeProto]:
     """ONNX Runtime accepts nodes in any order, and its own optimiser writes such files."""
     nodes = list(graph.node)
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}

@@ -8,7 +8,7 @@ from opstage import _core, events
 from opstage.actors.loader import LibraryInfo
 from opstage.actors.static.selection import KernelReport
 from opstage.blocking import BlockingSession
-from opstage.device.stats import BatchingStatus, Latency, MemoryStats, ModelStats
+from opstage.device.stats import BatchingStatus, Latency, MemoryStats, ModelStats, PrecisionStatus
 from opstage.errors import (
     ClosedError,
     DeviceLostError,
@@ -59,6 +59,7 @@ __all__ = [
     "OverloadedError",
     "PinnedModel",
     "PluggableAllocator",
+    "PrecisionStatus",
     "RunError",
     "Runtime",
     "Sequence",

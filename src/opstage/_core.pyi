@@ -272,6 +272,8 @@ class Session:
         on_demand: bool = False,
     ) -> None:
         """Blocks. With `threads=0` it uses the shared pool. `libraries` are ONNX Runtime ones."""
+    def run(self, inputs: dict[str, Any], outputs: Sequence[str]) -> list[Any]:
+        """Blocks, outside the scheduler, so no custom op can run. None for what is not numbers."""
     def inferred(self) -> set[str]:
         """What its nodes said of their shapes."""
     def inputs(self) -> list[tuple[str, _Type]]: ...

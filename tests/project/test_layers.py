@@ -11,8 +11,9 @@ LAYERS = ("actors", "device", "loader")
 ORDER = {
     "": "_core errors text < values < options < device loader < actors < *",
     "loader": "files together < store < documents build graph < libraries proof < packages"
-    " < hub ops < static",
-    "device": "cpus stats traces values < batching ort sequences < cuda resources < backends",
+    " precision < hub ops < static",
+    "device": "cpus stats traces values < batching ort precision sequences < cuda resources"
+    " < backends",
     "actors": "events options < base spec < download loader pause < device < static < executor"
     " < isolation < sleep < versions < model",
     "actors/isolation": "wire < host worker",

@@ -25,9 +25,10 @@ class Launch:
         if not isinstance(services.context.settings.name, str):
             raise LoadError("isolate=True needs a device that has a name, such as 'cpu'")
         names = [_name_of(cls) for cls in spec.options.classes]
-        # The host does the admitting and the warming up.
+        # The host does the admitting and the warming up. The worker checks its own precision.
+        warmup = list(map(dict, spec.options.warmup)) if spec.options.precision else ()
         options = spec.options.updated(
-            "load", {"ops": (), "warmup": (), "trust": False, "max_queue": 1 << 62}
+            "load", {"ops": (), "warmup": warmup, "trust": False, "max_queue": 1 << 62}
         )
         self.path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self.environment = dict(os.environ)

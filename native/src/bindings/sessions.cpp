@@ -4,7 +4,8 @@
 
 #include <system_error>
 
-#include "bindings/python.hpp"
+#include "bindings/arrays.hpp"
+#include "ort/direct.hpp"
 #include "ort/session.hpp"
 
 namespace opstage {
@@ -91,6 +92,17 @@ nb::tuple metadata(Session& session) {
   return nb::make_tuple(pairs, texts, metadata.version);
 }
 
+nb::list run(Session& session, nb::dict inputs, const std::vector<std::string>& outputs) {
+  std::vector<nb::object> keep;
+  std::map<std::string, Value> given;
+  for (auto [name, value] : inputs) given[nb::cast<std::string>(name)] = to_value(value, keep);
+  nb::list made;
+  for (Value& value : without_gil([&] { return ort::run_directly(session, given, outputs); })) {
+    made.append(to_python(std::move(value)));
+  }
+  return made;
+}
+
 }  // namespace
 
 void bind_sessions(nb::module_& module) {
@@ -129,6 +141,7 @@ void bind_sessions(nb::module_& module) {
            "config"_a, "providers"_a, "plan_memory"_a, "save_to"_a.none(), "nodes"_a, "libraries"_a,
            "gpu_stream"_a = 0, "weights"_a = nb::tuple(), "packs"_a.none() = nb::none(),
            "on_demand"_a = false)
+      .def("run", run)
       .def("inferred", &Session::inferred)
       .def("inputs", describe<Session::Side::inputs>)
       .def("defaults", describe<Session::Side::defaults>)

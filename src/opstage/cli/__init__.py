@@ -25,7 +25,7 @@ from opstage.cli.options import spread
 from opstage.errors import OpstageError
 from opstage.loader.files import remove_scratch
 
-COMMANDS = ("run", "build", "include-dir", "pack", "inspect", "specialize", "serve", "cache")
+COMMANDS = "run compare build include-dir pack inspect specialize serve cache".split()
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

@@ -2,9 +2,10 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -36,3 +37,19 @@ def progress(description: str) -> Iterator[Callable[[str], None]]:
     ) as display:
         task = display.add_task(printable(description))
         yield lambda words: display.update(task, description=printable(words))
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Never wrapped or cut to the terminal's width, so that a digest can be copied."""
+    lines = [[one_line(text) for text in row] for row in (titles, *rows)]
+    if len(lines) > 1:
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        lines.insert(1, ["-" * cell_len(title) for title in lines[0]])
+        print()
+        for line in lines:
+            cells = (c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=True))
+            print("  ".join(cells).rstrip())
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from opstage.loader.build.builder import is_source
+from opstage.options import Precision
 
 _ALL = "all"
 
@@ -26,6 +27,10 @@ Trust = Annotated[
         metavar="[DIGEST...]",
         help="Run a package's native code: all of it, or only the libraries with these SHA-256s.",
     ),
+]
+Lower = Annotated[
+    Precision | None,
+    typer.Option("--precision", help="Load the model with its products in this precision."),
 ]
 
 

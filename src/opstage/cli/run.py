@@ -7,7 +7,7 @@ import anyio
 import typer
 
 from opstage.cli.console import progress
-from opstage.cli.options import Ops, Trust, trusted
+from opstage.cli.options import Lower, Ops, Trust, trusted
 from opstage.cli.tensors import SUFFIXES, name_inputs, read_inputs, to_json, write_outputs
 from opstage.runtime import open_runtime
 from opstage.values import Outputs
@@ -27,6 +27,7 @@ def command(
     ] = None,
     ops: Ops = None,
     trust: Trust = None,
+    precision: Lower = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -53,7 +54,9 @@ def command(
     async def run() -> Outputs:
         with progress(f"Loading {model}") as describe:
             async with open_runtime() as runtime:
-                loaded = await runtime.load(model, ops=ops or [], trust=trusted(trust))
+                loaded = await runtime.load(
+                    model, ops=ops or [], trust=trusted(trust), precision=precision
+                )
                 describe(f"Running {model}")
                 return await loaded.run(name_inputs(given, loaded.inputs), outputs=only)
 

@@ -1,0 +1,1 @@
+"""Check a lower precision against float32."""

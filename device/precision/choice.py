@@ -1,0 +1,69 @@
+"""Choose the instruction set, and the format of each product."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+from opstage import _core
+from opstage.errors import LoadError
+from opstage.options import Precision
+
+FORCING = "OPSTAGE_INSTRUCTION_SET"
+LADDERS: dict[Precision, tuple[str, ...]] = {
+    "int8": ("int8", "int8_wide", "float32"),
+    "bf16": ("bf16", "float32"),
+}
+"""The formats that a precision may use, from the fastest to the most exact."""
+BUDGETS: dict[Precision, float] = {"int8": 0.08, "bf16": 0.012}
+"""The relative error that it may cause. These are cosines of about 0.997 and 0.99993."""
+_MOST_TRIES = 24
+"""How many mixtures of two formats are measured. Each costs a run on every example."""
+
+
+def instruction_set() -> str:
+    """The best that this CPU has, unless the environment names another."""
+    known = _core.instruction_sets()
+    if (name := os.environ.get(FORCING) or known[0]) not in known:
+        raise LoadError(f"{FORCING} is {name!r}, and this CPU runs only {', '.join(known)}")
+    return name
+
+
+def is_forced() -> bool:
+    return bool(os.environ.get(FORCING))
+
+
+def choose_formats(
+    ladders: Mapping[str, Sequence[str]],
+    measure: Callable[[dict[str, str]], float],
+    budget: float,
+) -> tuple[dict[str, str], float]:
+    """Fast formats whose error is within the budget, and that error. It may be over, if all are.
+
+    Every product climbs its ladder until the model is good enough. Then groups of them, which are
+    halved as they fail, step down again. So what is returned has been measured as a whole.
+    """
+
+    def at(rung: int) -> dict[str, str]:
+        """The ladders end together."""
+        return {key: ladder[max(rung, -len(ladder))] for key, ladder in ladders.items()}
+
+    lowest = rung = -max(map(len, ladders.values()))
+    while not (error := measure(formats := at(rung))) <= budget and rung < -1:
+        rung += 1
+    for below in reversed(range(lowest, rung if error <= budget else lowest)):
+        upper, lower = at(below + 1), at(below)
+        movable = [key for key in formats if formats[key] == upper[key] != lower[key]]
+        groups = deque(_halves(movable) if formats == upper else filter(None, [movable]))
+        for _ in range(_MOST_TRIES):
+            if not groups:
+                break
+            group = groups.popleft()
+            if (found := measure(tried := formats | {k: lower[k] for k in group})) <= budget:
+                formats, error = tried, found
+            else:
+                groups += _halves(group)
+    return formats, error
+
+
+def _halves(keys: list[str]) -> list[list[str]]:
+    return [keys[: len(keys) // 2], keys[len(keys) // 2 :]] if keys[1:] else []

@@ -1,0 +1,1 @@
+"""Rewrite an optimised graph so that its products run on the tuned kernels."""

@@ -1,0 +1,113 @@
+"""A model with its products on the tuned kernels, to be written in any mixture of formats."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from opstage.loader.graph.weights import point_at
+from opstage.loader.precision.attention import fuse_attention
+from opstage.loader.precision.fused_attention import split_attention
+from opstage.loader.precision.linear import find_products, grow
+from opstage.loader.precision.net import ATTENTION, FIRST, LINEAR, TUNED, Net, Node
+from opstage.loader.precision.products import Product
+from opstage.loader.precision.spellings import join_rms_norms, split_fused
+from opstage.loader.precision.survey import arithmetic
+from opstage.loader.store.store import WeightLease
+
+Formats = Mapping[str, str]
+"""The format of each product, by its key."""
+
+_STEPS = split_fused, split_attention, join_rms_norms, fuse_attention, find_products, grow
+
+
+class Rewrite:
+    def __init__(self, model: ModelProto, weights: WeightLease, instruction_set: str) -> None:
+        """`model` is what ONNX Runtime's optimiser saved, with its large tensors in `weights`."""
+        if (
+            model.ir_version < 4
+        ):  # Every weight had to be listed as an input, and none could be fed.
+            stored = {tensor.name for tensor in model.graph.initializer}
+            fed = [value for value in model.graph.input if value.name not in stored]
+            del model.graph.input[:]
+            model.graph.input.extend(fed)
+            model.ir_version = 4
+        self.original, self.net = model, Net.of(model, weights)
+        self._weights, self._instruction_set = weights, instruction_set
+        self._packs: dict[tuple[str, str], TensorProto] = {}
+        for net in self.net.nets():
+            for step in _STEPS:
+                step(net)
+        self.products = {p.key: p for node in self._nodes() for p in node.products}
+
+    def pack(self, product: Product, form: str) -> TensorProto:
+        """It is packed only once. `ValueError` if the format cannot hold it."""
+        if (product.key, form) not in self._packs:
+            blob, size = product.pack(self._weights, form, self._instruction_set)
+            name = f"{TUNED}.packed.{len(self._packs)}"
+            tensor = TensorProto(name=name, data_type=TensorProto.UINT8, dims=[size])
+            point_at(tensor, blob, size)
+            self._packs[product.key, form] = tensor
+        return self._packs[product.key, form]
+
+    def model(self, formats: Formats) -> ModelProto:
+        packs = {key: self.pack(self.products[key], form) for key, form in formats.items()}
+        attention = _attention_format(formats)
+
+        def finish(node: Node) -> NodeProto:
+            inputs, attributes = list(node.inputs), dict(node.attributes)
+            for index, product in enumerate(node.products, FIRST):
+                inputs[index] = packs[product.key].name
+            if node.op == ATTENTION:
+                attributes |= {"format": attention, "instruction_set": self._instruction_set}
+            elif "heads" in attributes:
+                attributes["attention"] = attention
+            while not inputs[-1]:
+                inputs.pop()
+            return helper.make_node(
+                node.name, inputs, node.outputs, domain=node.op.rpartition("::")[0], **attributes
+            )
+
+        model = ModelProto()
+        model.CopyFrom(self.original)
+        model.opset_import.append(helper.make_opsetid(TUNED, 1))
+        model.graph.initializer.extend([*self.net.added, *packs.values()])
+        self.net.write(model.graph, finish)
+        return model
+
+    def shares(self, formats: Formats) -> dict[str, float]:
+        """The share of the multiplications that each kernel does, largest first."""
+        counts: Counter[str] = Counter()
+        for what, count in arithmetic(self.net):
+            if isinstance(what, Product):
+                counts[f"linear {formats[what.key]}"] += count
+            else:
+                counts[f"attention {_attention_format(formats)}" if what == ATTENTION else ""] += (
+                    count
+                )
+        return {
+            name: count / counts.total() for name, count in counts.most_common() if name and count
+        }
+
+    def alone(self, keys: Collection[str], formats: Formats) -> ModelProto:
+        """A model of just these products. Each has an input and an output, named for its key."""
+        packs = {key: self.pack(self.products[key], formats[key]) for key in keys}
+        graph = helper.make_graph(
+            [
+                helper.make_node("Linear", [f"x{key}", pack.name], [key], domain=TUNED)
+                for key, pack in packs.items()
+            ],
+            "products",
+            [helper.make_tensor_value_info(f"x{key}", TensorProto.FLOAT, None) for key in keys],
+            [helper.make_tensor_value_info(key, TensorProto.FLOAT, None) for key in keys],
+            list(packs.values()),
+        )
+        opsets = helper.make_opsetid("", 17), helper.make_opsetid(TUNED, 1)
+        return helper.make_model(graph, ir_version=8, opset_imports=opsets)
+
+    def _nodes(self) -> Iterator[Node]:
+        return (node for net in self.net.nets() for node in net.find(LINEAR))
+
+
+def _attention_format(formats: Formats) -> str:
+    return "int16" if any(form.startswith("int8") for form in formats.values()) else "float32"
