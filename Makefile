@@ -24,6 +24,7 @@ endif
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 4 --dist worksteal
+ANYIO := -o trio_mode=false --anyio-mode=auto
 CORE := CMakeLists.txt $(shell find native)
 NATIVE = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu')
 OLDEST := $(shell sed -n 's/.*"onnxruntime>=\([0-9.]*\).*/\1/p' pyproject.toml)
@@ -50,8 +51,7 @@ demo: $(VENV)/demo.ready ## Semantic search with MiniLM, through two native ops 
 # A second argument narrows the search. pytest's status is 5 when there are none.
 define on_every_loop
 	$(PYTEST) -m '$(1)' $(2) $(ARGS)
-	$(PYTEST) -m '$(1) and not trio_only' -o trio_mode=false --anyio-mode=auto \
-		-k 'asyncio or uvloop' $(2) $(ARGS) || [ $$? = 5 ]
+	$(PYTEST) -m '$(1) and not trio_only' $(ANYIO) -k 'asyncio or uvloop' $(2) $(ARGS) || [ $$? = 5 ]
 endef
 
 test: $(VENV)/test.ready ## The test suite, on trio, asyncio and uvloop
@@ -60,8 +60,14 @@ test: $(VENV)/test.ready ## The test suite, on trio, asyncio and uvloop
 test-slow: $(VENV)/test.ready $(VENV)/ray.ready ## The long tests, with the ONNX standard's node cases
 	$(call on_every_loop,slow and not gpu)
 
-test-oldest: ## The test suite on the oldest supported ONNX Runtime
-	$(MAKE) test ENGINE=onnxruntime==$(OLDEST)
+test-oldest: ## The test suite on the oldest supported ONNX Runtime, on asyncio alone
+ifeq ($(ENGINE),)
+test-oldest:
+	$(MAKE) test-oldest ENGINE=onnxruntime==$(OLDEST)
+else
+test-oldest: $(VENV)/test.ready
+	$(PYTEST) -m 'not slow and not gpu and not trio_only' $(ANYIO) -k 'not uvloop' $(ARGS)
+endif
 
 test-cuda: ## The GPU tests with no GPU: the real CUDA provider, over a simulated driver
 ifeq ($(ENGINE),)

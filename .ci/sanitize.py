@@ -1,6 +1,6 @@
 """Build the core with sanitizers, and run the tests that exercise it under them.
 
-usage: python .ci/sanitize.py [address | thread] [PYTEST ARGUMENTS]
+usage: python .ci/sanitize.py [address | thread] [PYTEST ARGUMENTS | --only-build]
 
 The builds go to build/sanitize/, and the installed core is left as it is. The tests' own ops are
 instrumented too. A report from any process fails the run, even if every test passes.
@@ -69,6 +69,8 @@ def environment(flags, runtime, core, reports):
 def is_clean(name, arguments):
     flags, runtime = SANITIZERS[name]
     core = build(flags, ROOT / "build" / "sanitize" / name)
+    if arguments == ["--only-build"]:
+        return True
 
     def run(*command):
         with tempfile.TemporaryDirectory() as reports:

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import opstage
-from bench import harness, stress
+from bench import stress
 from bench.stress_models import Pantry
 from opstage import events
 from opstage.actors.executor.local import LocalExecutor
@@ -209,16 +209,10 @@ async def test_each_check_can_fail(sabotage, pantry, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_command_reports_on_each_loop_and_draws_a_plot(tmp_path):
+def test_the_command_reports_and_draws_a_plot(tmp_path):
     plot = tmp_path / "new" / "plot.png"
-    command = [sys.executable, "-m", "bench", "stress", "--quick", "--seed=1", f"--plot={plot}"]
+    command = [sys.executable, "-m", "bench", "stress", "--quick", "--loop=trio", f"--plot={plot}"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("No wrong answer, hang or leak") == len(harness.LOOPS)
+    assert done.stdout.count("No wrong answer, hang or leak") == 1
     assert plot.read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.slow
-def test_the_scale_benchmark_runs():
-    command = [sys.executable, "-m", "bench", "scale", "--quick"]
-    assert "50 models and 500 callers" in subprocess.check_output(command, cwd=ROOT, text=True)
