@@ -23,6 +23,7 @@ H = TypeVar("H", bound=Callable[[Any, Any, Any], None])
 
 MAX_RESTARTS = 5
 RESTART_WINDOW = 60.0
+_PAST, _NEVER = -math.inf, math.inf
 
 log = logging.getLogger("opstage")
 
@@ -51,8 +52,9 @@ class Reply(Generic[R]):
         self.on_abandon: Callable[[], object] | None = None
         """Called if the asker will never see the answer, even one that has been given."""
         self.will_poll = will_poll
-        self.poll: Callable[[], object] | None = None
-        """If the asker `will_poll`, it calls this on its next turn, unless the answer is in."""
+        self.poll: Callable[[bool], bool] | None = None
+        """If the asker `will_poll`, it calls this on its next turn, unless the answer is in. It
+        says whether it could do so in the turn after that too, and is told whether to."""
         self.pending = pending
         if pending is not None:
             pending.add(self)
@@ -156,14 +158,17 @@ class Actor:
         wakeup = self._wakeup
         if not wakeup.is_current():
             raise self.supervisor.wrong_place()
-        await wakeup.raise_if_cancelled()
+        if (deadline := wakeup.peek_deadline()) == _PAST:
+            await wakeup.raise_if_cancelled()
         reply: Reply[R] = Reply(self._pending, True)
+        if deadline == _NEVER:
+            reply.deadline = _NEVER
         try:
             self.deliver(message, reply)
             if reply.done or reply.poll is not None:
                 await wakeup.next_turn()
-                if not reply.done and reply.poll is not None:
-                    reply.poll()
+                while not reply.done and reply.poll is not None and reply.poll(True):
+                    await wakeup.next_turn()
             if not reply.done:
                 await wakeup.park(reply)
         except BaseException:

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import math
 import os
 import threading
 import time
@@ -11,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 import anyio
@@ -29,6 +31,8 @@ class Wakeup(ABC):
     def __init__(self) -> None:
         backend = anyio.lowlevel.current_token().backend_class
         self.raise_if_cancelled: Callable[[], Awaitable[None]] = backend.checkpoint_if_cancelled
+        self.peek_deadline: Callable[[], float] = backend.current_effective_deadline
+        """On the loop's own clock. Unless this is minus infinity, the task is not cancelled."""
         self._backend = backend
         self.scope: Callable[..., anyio.CancelScope] = backend.create_cancel_scope
         """Unlike `anyio.CancelScope`, it works in a callback too."""
@@ -155,7 +159,7 @@ class _Asyncio(Wakeup):
         return _TURN
 
     def park(self, waiter: Waiter) -> Awaitable[None]:
-        future: asyncio.Future[None] = self._loop.create_future()
+        future: asyncio.Future[None] = asyncio.Future(loop=self._loop)
         waiter.wake = lambda: None if future.done() else future.set_result(None)
         return future
 
@@ -171,6 +175,7 @@ class _Trio(Wakeup):
         super().__init__()
         self._trio = trio.lowlevel
         self._token = trio.lowlevel.current_trio_token()
+        self.peek_deadline = partial(float, -math.inf)  # Only a checkpoint sees a pending Ctrl-C.
 
     async def read(self, descriptor: int, callback: Callable[[], object]) -> None:
         while True:

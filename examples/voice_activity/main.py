@@ -20,10 +20,9 @@ def silero():
 
 
 async def load(runtime):
-    """Batches are kept small, so that one is ready while the event loop hands out another."""
     return await runtime.load(
         silero(),
-        batching=opstage.Batching(max_size=16, shared=["sr"], axes={"state": 1, "stateN": 1}),
+        batching=opstage.Batching(shared=["sr"], axes={"state": 1, "stateN": 1}),
         state=opstage.State(carry={"stateN": "state"}),
     )
 

@@ -290,8 +290,11 @@ class Request:
     @property
     def source(self) -> Any:
         """The arguments of `prepare`."""
-    def poll(self) -> None:
-        """Let it start. If it is quick, wait a few microseconds for it, and drain."""
+    def poll(self, patient: bool, /) -> bool:
+        """Let it start. If it is quick, wait a few microseconds for it, and drain.
+
+        True, only for a patient caller, if this must be called again in the loop's next turn.
+        """
     def __call__(self) -> None:
         """Withdraw it, or stop it at the next node. Its receiver still gets a result."""
 

@@ -149,7 +149,7 @@ class Worker:
         while self._polled:
             reply = self._polled.pop()
             if not reply.done and reply.poll is not None:
-                reply.poll()
+                reply.poll(False)
 
     def _inferred(self, number: int, reply: Reply[Any]) -> None:
         self._asked.pop(number, None)

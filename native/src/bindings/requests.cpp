@@ -350,11 +350,12 @@ void bind_requests(nb::module_& module, nb::class_<Front>& front) {
   request_type = requests.ptr();
   requests.def_ro("source", &PythonRequest::source)
       .def("poll",
-           [](PythonRequest& request) {
+           [](PythonRequest& request, bool patient) {
              Scheduler& scheduler = *request.executor->scheduler;
-             if (!request.self || scheduler.inherited()) return;
-             scheduler.poll(request);
+             if (!request.self || scheduler.inherited()) return false;
+             if (scheduler.poll(request, patient)) return true;
              drain(scheduler);
+             return false;
            })
       .def("__call__", [](PythonRequest& request) {
         Scheduler& scheduler = *request.executor->scheduler;

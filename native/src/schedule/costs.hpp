@@ -62,4 +62,24 @@ class Costs {
   uint64_t known_ = 0;
 };
 
+// Whether a model's brief runs end sooner on one thread than on all, while their caller polls on a
+// core of its own. A few runs in each period go the other way, to find out.
+class Width {
+ public:
+  bool is_narrow() const {
+    const bool better = ns_[true] && ns_[true] < ns_[false];
+    return runs_ % kPeriod < kPeriod - kProbes ? better : !better;
+  }
+  void learn(bool narrow, int64_t ns) {
+    int64_t& mean = ns_[narrow];
+    mean = mean && ns > mean / 2 ? mean + (std::min(ns, 2 * mean) - mean) / 4 : ns;
+    ++runs_;
+  }
+
+ private:
+  static constexpr unsigned kPeriod = 256, kProbes = 8;
+  int64_t ns_[2] = {};
+  unsigned runs_ = 0;
+};
+
 }  // namespace opstage

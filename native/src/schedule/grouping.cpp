@@ -15,6 +15,8 @@ constexpr double kBudgetNs = 10e6;
 constexpr double kRunCost = 1.0 / 24;
 // Work is spread over idle slots, but not in batches smaller than either of these.
 constexpr double kSpreadNs = 1e6, kSpreadTokens = 32;
+// A step is light if it adds less than this to a batch. Batches of those are not cut any shorter.
+constexpr double kLightStepNs = 200e3, kStepBatchNs = 750e3;
 // These bound the search, which holds the scheduler's lock: the requests looked at in each queue
 // beyond one batch's worth, and the distinct lengths on each side of the first request's.
 constexpr int64_t kLookAhead = 128;
@@ -95,7 +97,7 @@ void add_mates(Ticket& first, const Room& room, double per_token, Plan& plan) {
   const double speed = tenant.costs.best_rate() / per_token;
   const double most = tenant.counts_tokens ? std::max(kTokenBudget, speed * kBudgetNs) : INFINITY;
   double budget = most;
-  if (room.idle_slots > 1 && speed) {
+  if (room.idle_slots > 1 && speed && (room.requests == SIZE_MAX || !tenant.gathering)) {
     double tokens = double(first.rows) * first.length;
     for (const Ticket* mate : mates) tokens += double(mate->rows) * mate->length;
     const double least = std::max(speed * kSpreadNs, tenant.counts_tokens ? kSpreadTokens : 1);
@@ -103,8 +105,9 @@ void add_mates(Ticket& first, const Room& room, double per_token, Plan& plan) {
   }
   choose_lengths(first, most, budget, mates);
   int64_t deadline = first.deadline;
+  const size_t requests = std::min(first.most_in_run, room.requests);
   for (Ticket* mate : mates) {
-    if (plan.rows == tenant.most_rows || plan.tickets.size() == first.most_in_run) break;
+    if (plan.rows == tenant.most_rows || plan.tickets.size() == requests) break;
     const int64_t rows = plan.rows + mate->rows, length = std::max(plan.length, mate->length);
     const int64_t cost = tenant.costs.estimate(int64_t(per_token * rows * length));
     const int64_t soonest = std::min(deadline, mate->deadline);
@@ -117,6 +120,19 @@ void add_mates(Ticket& first, const Room& room, double per_token, Plan& plan) {
 }
 
 }  // namespace
+
+// The event loop's part in a light step is a fair share of its cost. With two batches for each
+// thread, one is ready to run while the loop hands out the answers of the other.
+size_t most_in_batch(const Ticket& ticket, size_t threads) {
+  if (!ticket.peers) return SIZE_MAX;
+  const Tenant& tenant = *ticket.tenant;
+  const double steps_a_ns = tenant.costs.best_rate() / ticket.size;
+  if (steps_a_ns * kLightStepNs < 1) return SIZE_MAX;
+  const size_t batches = 2 * std::min(threads, tenant.most_runs);
+  const size_t least = steps_a_ns * kStepBatchNs;
+  return std::min<size_t>(tenant.most_rows,
+                          std::max(least, (ticket.peers + batches - 1) / batches));
+}
 
 void group(Ticket& first, const Room& room, Plan& plan) {
   const Tenant& tenant = *first.tenant;

@@ -5,9 +5,13 @@
 
 namespace opstage {
 
+// The most requests like this one that should share a run, whatever their rows.
+size_t most_in_batch(const Ticket& ticket, size_t threads);
+
 struct Room {
   size_t idle_slots;
   int64_t now, nanoseconds;  // The longest that a batch may take. One request may always run.
+  size_t requests;
 };
 
 // The time that a run of this cost must have left, to be answered before a deadline.

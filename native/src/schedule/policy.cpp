@@ -38,7 +38,7 @@ constexpr int64_t kConvoyWait = 8;
 bool holds_slot(const Plan& plan) { return !plan.aside && !plan.tenant->quarantined; }
 
 bool has_room(const Tenant& tenant) {
-  return !tenant.gathering && !tenant.aside && tenant.running < tenant.most_runs;
+  return tenant.unstarted >= tenant.gathering && !tenant.aside && tenant.running < tenant.most_runs;
 }
 
 Flow& flow_of(const Ticket& ticket) { return ticket.tenant->flows[ticket.priority]; }
@@ -271,7 +271,9 @@ void Policy::start(Ticket& first, const Limit& limit, int64_t now, Plan& plan) {
   const bool in_turn = &first == &oldest(flow);
   const int64_t longest =
       std::min(limit.total, now < tenant.pressed_until ? kShortBatchNs : kNever);
-  group(first, {in_convoy(first) ? 1 : idle_slots(tenant), now, longest}, plan);
+  const bool convoy = in_convoy(first);
+  const size_t requests = convoy ? SIZE_MAX : most_in_batch(first, threads_);
+  group(first, {convoy ? 1 : idle_slots(tenant), now, longest, requests}, plan);
   plan.tenant = &tenant, plan.priority = first.priority;
   plan.started = now, plan.expected = tenant.costs.estimate(plan.size);
   plan.aside = false, plan.convoy = first.convoy;

@@ -47,6 +47,7 @@ class Policy {
   // Queues again what was shelved for a deadline that its caller has not kept.
   void recall(int64_t now);
 
+  size_t threads() const { return threads_; }
   size_t queued() const { return queued_; }
   // Null if none is queued or shelved.
   Ticket* any() const { return flows_.empty() ? shelf_.first() : &flows_[0]->any(); }

@@ -55,10 +55,11 @@ struct Request : Ticket, Arguments {
   std::atomic<bool> cancelled{false}, started{false}, done{false};
 
   // The scheduler's, under its lock.
-  std::atomic<bool> polled{false};  // The caller also reads it without the lock.
+  std::atomic<bool> polled{false};   // The caller also reads it without the lock.
+  std::atomic<bool> gathers{false};  // Likewise. Its model's runs wait for its poll.
   bool dropped = false;
   size_t runs = 0;  // Those under way with rows of it.
-  int64_t queued_at = 0;
+  int64_t queued_at = 0, poll_until = 0;
 };
 
 }  // namespace opstage

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "schedule/executor.hpp"
+#include "schedule/grouping.hpp"
 
 namespace opstage {
 namespace {
@@ -26,6 +27,17 @@ const std::string kDropped = "dropped for its deadline";
 
 Client& client_of(const Ticket& ticket) { return static_cast<Client&>(*ticket.tenant); }
 
+void end_gathering(Request& request) {
+  if (request.gathers) request.gathers = false, request.tenant->gathering = 0;
+}
+
+// A run that needs the GIL would wait for the caller that polls.
+bool is_brief(const Request& request) {
+  const Executor& executor = *request.executor;
+  return executor.client.typical_ns < kRunnerSpinNs && !executor.graph().needs_gil &&
+         !executor.device->gpu;
+}
+
 // A wait is on no stream.
 void trace_wait(const Request& request, const std::string& name, int64_t end) {
   const Executor& executor = *request.executor;
@@ -46,38 +58,46 @@ Scheduler::Queued Scheduler::submit(Request& request, bool will_poll, size_t max
   if (client.closed) throw Error("the executor has stopped");
   if (count_waiting(client, request.priority) >= max_queue) return Queued::no;
   // Requests that come in one turn of the loop are seen together, or the first would run alone.
-  const bool gathers =
-      will_poll && request.key && client.joining != Tenant::Joining::none && client.unstarted == 0;
+  const bool gathers = will_poll && request.key && request.peers != 1 &&
+                       client.joining != Tenant::Joining::none && client.unstarted == 0;
   policy_.add(request, now);
-  if (gathers) client.gathering = true;
-  request.polled = will_poll && device->pool->may_spin() && client.quick &&
+  if (gathers) request.gathers = true, client.gathering = most_in_batch(request, policy_.threads());
+  const bool lone = !client.quick && now < std::exchange(lone_until_, 0) && is_brief(request);
+  if (lone && will_poll) request.poll_until = now + 2 * client.typical_ns + kPollNs;
+  request.polled = will_poll && device->pool->may_spin() && (client.quick || lone) &&
                    (quick_ || policy_.idle_slots()) && !paused_;
   const Queued queued = request.polled || gathers ? Queued::to_poll : Queued::to_signal;
   if (request.polled) {
     release(lock, quick_ + idle_runners_ == 0 && now >= rest_until_ && !client.gathering, false);
   } else {
-    release(lock, runners_wanted(policy_.may_start(request, now)));
+    const size_t runners = runners_wanted(policy_.may_start(request, now));
+    release(lock, client.gathering ? runners && !idle_runners_ : runners);
   }
   return queued;
 }
 
-void Scheduler::poll(Request& request) {
-  if (request.done) return;
-  if (!request.started) {
+bool Scheduler::poll(Request& request, bool patient) {
+  if (request.done) return false;
+  if (!request.started || request.gathers) {
     Lock lock(lock_);
-    if (Client& client = client_of(request); client.gathering) client.gathering = false;
-    if (!request.polled) return fill_slots(lock);
+    end_gathering(request);
+    if (!request.polled) return fill_slots(lock), false;
     release(lock, quick_ + idle_runners_ == 0, false);
   }
-  if (request.polled && spin_until(kPollNs, [&] { return request.done.load(); })) return;
+  const bool spins = request.polled && (patient || !request.poll_until);
+  if (spins && spin_until(kPollNs, [&] { return request.done.load(); })) return false;
   Lock lock(lock_);
+  const bool alone = policy_.queued() + policy_.running().size() == 1;
+  if (spins && alone && request.polled && now_ns() < request.poll_until) return true;
   request.polled = false;
   fill_slots(lock);  // The one runner is slower than it promised.
+  return false;
 }
 
 void Scheduler::cancel(Request& request) {
   Lock lock(lock_);
-  request.polled = client_of(request).gathering = false;
+  request.polled = false;
+  end_gathering(request);
   if (request.done) {
     signal_due_ = true;  // It may have been left for a poll that will not come.
     return fill_slots(lock);
@@ -150,7 +170,7 @@ void Scheduler::refuse_queued(size_t runners) {
     policy_.remove(request);
     request.error = Error("the system refuses to start a thread for this run; try again later",
                           Error::Kind::shortage);
-    request.polled = client_of(request).gathering = false;
+    request.polled = false;
     finish(request);
   }
   release(lock, 0);
@@ -221,6 +241,8 @@ void Scheduler::run(Job& job, Lock& lock) {
   for (Plan* other : policy_.running()) {
     if (other != &job && !quick && !device->gpu) static_cast<Job*>(other)->passed = true;
   }
+  const bool lone = job.request(0).poll_until && job.tickets.size() == 1 && job.threads > 1;
+  if (lone && client.width.is_narrow()) job.threads = 1;
   --idle_runners_, quick_ += quick;
   release(lock, quick ? 0 : runners_wanted(policy_.may_start_any(job.started)), !quick);
 
@@ -243,6 +265,11 @@ void Scheduler::run(Job& job, Lock& lock) {
       client.typical_ns < kQuickNs && !job.executor->graph().needs_gil && !device->gpu;
   if (client.quick != is_quick)
     client.quick = is_quick;  // A store would cost the loop a cache miss.
+  if (lone) client.width.learn(!job.in_wide_session, duration);
+  if (!is_quick && job.tickets.size() == 1 && is_brief(job.request(0)) && !policy_.queued() &&
+      policy_.running().empty()) {
+    lone_until_ = now + kRunnerSpinNs;
+  }
   if (counted) {
     client.stats.runs.record(duration);
     ++client.stats.batch_sizes[job.rows];
@@ -313,6 +340,7 @@ void Scheduler::finish(Request& request) {
        : request.error     ? stats.failed
                            : stats.completed);
   }
+  end_gathering(request);  // Its answer may come before its poll, which is then not made.
   signal_due_ |= !request.polled;
   finished_.push(request);
   request.done = true;

@@ -11,6 +11,7 @@ namespace opstage {
 struct Client : Tenant {
   alignas(64) std::vector<Lane*> free_lanes;
   int64_t typical_ns = 60'000;
+  Width width;
   RunStats stats;
   alignas(64) std::atomic<bool> quick{false};  // This one may be read without the lock.
   bool closed = false;
@@ -23,6 +24,8 @@ struct Client : Tenant {
 // Waking a thread costs more than a small graph does, so quick runs avoid it both ways. One runner
 // serves them all and spins between them; and their submitter polls, in place of being signalled.
 // With no core to spare for that, the runner is woken by the first poll, for all that has queued.
+// A lone caller that sends brief runs back to back gets the same, and polls between turns of its
+// loop.
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
   Scheduler(std::shared_ptr<Device> device, size_t threads);
@@ -31,8 +34,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // submitter owes a call to `poll` or `cancel` in the next turn of its loop.
   enum class Queued { no, to_signal, to_poll };
   Queued submit(Request& request, bool will_poll, size_t max_queue);
-  // Waits a moment for a quick request. If that is not enough, it will signal when it is done.
-  void poll(Request& request);
+  // Waits a moment for a quick request. If that is not enough, it will signal when it is done. But
+  // if this is true, which it is only for a `patient` caller, another call is owed in its place.
+  bool poll(Request& request, bool patient);
   void cancel(Request& request);
   // Hands this back, without running it, once a request of its executor has moved on.
   void watch(Request& request);
@@ -96,6 +100,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool paused_ = false, keeping_time_ = false;
   bool signalled_ = false, signal_due_ = false;
   int64_t rest_until_ = 0, rest_ns_ = 0, crowded_until_ = 0;
+  int64_t lone_until_ = 0;  // A request before then follows a brief run that was all alone.
   TicketList finished_;
   alignas(64) std::atomic<uint64_t> submitted_{0};  // What idle runners watch.
 };

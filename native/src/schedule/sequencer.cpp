@@ -118,7 +118,7 @@ void Sequencer::measure(Request& step) const {
   if (sequence.chunked) step.size = std::max<int64_t>(step.size / sequence.tokens, 1) * kChunk;
   // GroupQueryAttention takes several tokens after a past only in a batch of one.
   step.key = step.key && !(in_place && sequence.tokens > 1) ? key_of(step) : 0;
-  step.rows = 1;
+  step.rows = 1, step.peers = claims->open;
   step.convoy = step.key && sequence.tokens == 1 && pads && claims->open > 1 && is_steady(step);
 }
 

@@ -29,6 +29,7 @@ struct Ticket {
   int64_t size = 1;  // The elements of its inputs, by which its cost is known.
   uint64_t key = 0;  // Equal for those that may share a run. Zero if it must run as it came.
   int64_t rows = 1, length = 1;
+  size_t peers = 0;  // For a step, how many sequences are open. No more steps than that can come.
   size_t most_in_run = SIZE_MAX;  // Halved each time that a batch with it fails.
 
   // The policy's.
@@ -87,7 +88,8 @@ struct Tenant {
   int64_t most_rows = 1;
   bool counts_tokens = false;  // Its requests have a length, and long batches gain nothing.
   std::atomic<Joining> joining{Joining::none};
-  bool gathering = false;    // More requests may come in this turn of the loop, so none starts yet.
+  // More requests may come in this turn of the loop, so none starts until this many wait.
+  size_t gathering = 0;
   bool quarantined = false;  // Its runs hold no slots.
 
   // The policy's. A submitter touches few cache lines of these, since each costs it a miss.

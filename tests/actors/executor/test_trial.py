@@ -220,7 +220,7 @@ async def test_a_caller_that_leaves_and_reuses_its_input_does_not_stop_the_joini
         spy.hold()
         executor, requests = model._executor, [row(1), row(2)]
         leaving, staying = [executor.send(Run(inputs), will_poll=True) for inputs in requests]
-        leaving.poll()
+        leaving.poll(False)
         spy.release()
         # The loop is kept from the answers until the first caller has left.
         while 2 not in core_stats(executor._core).batch_sizes:
