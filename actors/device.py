@@ -21,7 +21,8 @@ from opstage.device.resources import Resources
 from opstage.device.stats import MemoryStats
 from opstage.device.traces import MAX_SPANS, Track
 from opstage.errors import LoadError, LoadTimeoutError
-from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
+from opstage.loader.libraries.bundle import Bundle, read_bundle
+from opstage.loader.libraries.recipe import Library
 from opstage.loader.store.store import Store
 from opstage.options import PluggableAllocator, rank
 

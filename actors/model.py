@@ -13,18 +13,21 @@ from opstage.actors.device import Services
 from opstage.actors.events import ModelLoaded
 from opstage.actors.executor.executor import Executor
 from opstage.actors.executor.messages import Drain, GetStats
+from opstage.actors.loader import ReleaseWeights
 from opstage.actors.options import LoadOptions
 from opstage.actors.sleep.room import Room
 from opstage.actors.sleep.sleeper import SetPinned, Sleeper, Wake
 from opstage.actors.static.selection import Selection
 from opstage.actors.versions import Version, start_version
 from opstage.device.stats import ModelStats
-from opstage.errors import ClosedError, OpstageError
+from opstage.errors import ClosedError, LoadError, OpstageError
 from opstage.loader.graph.copy import ModelSource
+from opstage.loader.kept import KeptGraph
 
 
 class Swap(Message[None], frozen=True):
-    source: ModelSource
+    source: ModelSource | None
+    """None keeps the graph."""
     options: Mapping[str, Any]
     allow_breaking: bool
 
@@ -65,9 +68,11 @@ class ModelActor(Actor):
             start_version, services, kernels, room, partial(self.tell, _Moved()), name
         )
         self._first: list[tuple[ModelSource, LoadOptions]] = [(source, options)]
-        self._announce = announce
+        self._announce, self._loader = announce, services.loader
         self._versions: list[Version] = []
         """Those that have not stopped. The last is the one that serves."""
+        self._graph: KeptGraph | None = None
+        """That of the version that serves."""
         self._past = ModelStats()
         self._swapping = anyio.Lock()
 
@@ -79,6 +84,8 @@ class ModelActor(Actor):
             self.supervisor.begin_stop(version.executor, self.refusal)
         for version in list(self._versions):
             await version.executor.stopped.wait()
+        if self._graph:
+            await self._release(self._graph)
 
     @handles(Swap)
     def _swap(self, message: Swap, reply: Reply[None]) -> None:
@@ -87,12 +94,21 @@ class ModelActor(Actor):
                 self._check_open()
                 old = self._versions[-1]
                 options = old.options.updated("swap", message.options)
-                new = await self._start(message.source, options, old, message.allow_breaking)
+                try:
+                    new = await self._start(message.source, options, old, message.allow_breaking)
+                except LoadError:
+                    if message.source is None:
+                        self._check_open()  # An unload takes the graph away.
+                    raise
                 if self.refusal:
-                    await self.supervisor.stop(new.executor)
+                    self.supervisor.begin_stop(new.executor)
+                    await self._release(new.graph)
+                    await new.executor.stopped.wait()
                 self._check_open()
                 self._go_live(new)
                 retiring = self._retire_if_free(old)
+            if new.graph is not old.graph:
+                await self._release(old.graph)
             if retiring:
                 await old.executor.stopped.wait()
 
@@ -151,6 +167,12 @@ class ModelActor(Actor):
 
         self.supervisor.answer_later(reply, total)
 
+    async def _release(self, graph: KeptGraph) -> None:
+        """The loader has the message before this first waits, so cancelling loses nothing."""
+        if graph.lease:
+            with suppress(ClosedError):
+                await self.supervisor.wait(self._loader.send(ReleaseWeights(graph.lease)))
+
     def _check_open(self) -> None:
         if self.refusal:
             raise ClosedError(self.refusal)
@@ -159,6 +181,7 @@ class ModelActor(Actor):
         if self._versions:
             self._versions[-1].place.retiring, version.place.replaces = True, None
         self._versions.append(version)
+        self._graph = version.graph
         self._announce(version.executor.front)
         spec = version.executor.spec
         self.supervisor.events.emit(ModelLoaded(spec.name, spec.version))

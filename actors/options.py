@@ -7,7 +7,7 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import asdict, force_setattr
 
-from opstage.loader.libraries.bundle import Library
+from opstage.loader.libraries.recipe import Library
 from opstage.loader.ops.python_ops import declaration_of
 from opstage.options import (
     PRECISIONS,

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -11,8 +10,10 @@ import msgspec
 from opstage.actors.options import LoadOptions
 from opstage.device.stats import BatchingStatus
 from opstage.loader.graph.copy import ModelSource
-from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
-from opstage.loader.libraries.library import Key, key_of
+from opstage.loader.kept import KeptGraph, KeptLibrary, read_library
+from opstage.loader.libraries.bundle import Bundle
+from opstage.loader.libraries.library import key_of
+from opstage.loader.libraries.recipe import Library, anchored
 from opstage.loader.ops.kept_modules import Modules, read_modules
 from opstage.loader.packages.package import NodeState, is_package, open_package
 
@@ -41,8 +42,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
 class Reading(NamedTuple):
     spec: ModelSpec
-    keys: dict[Library, Key]
+    libraries: dict[Library, KeptLibrary]
     """What each listed library came to."""
+    graph: KeptGraph
     unpacked: ExitStack | None
     """A package's files, which the spec refers to. They go when this is closed or collected."""
 
@@ -61,37 +63,23 @@ def read_spec(
     version: int,
     source: ModelSource,
     options: LoadOptions,
-    kept: Mapping[Library, Bundle],
+    kept: Mapping[Library, KeptLibrary],
 ) -> Reading:
     """Read the package and the libraries, taking from `kept` any whose file has gone. Blocks."""
     with ExitStack() as files:
-        package = None
+        package, graph = None, KeptGraph(source)
         if is_package(source.graph):
             package = files.enter_context(open_package(source.graph, options.trust))
         listed = {
-            library: kept[library] if library in kept and _gone(library) else read_bundle(library)
+            anchored(library): read_library(library, kept.get(library))
             for library in options.libraries
         }
         # The same bytes listed twice are one library. Sorting lets a wish to keep it loaded win.
-        every = [*(package.bundles if package else ()), *listed.values()]
+        every = [*(package.bundles if package else ()), *(each.bundle for each in listed.values())]
         bundles = {key_of(b): b for b in sorted(every, key=lambda bundle: bundle.keep_loaded)}
         source, states = (package.source, package.states) if package else (source, {})
         modules = read_modules(options.classes if options.isolate else ())
         spec = ModelSpec(
             name, version, options, source, (*bundles.values(),), states, None, modules
         )
-        keys = {_anchored(library): key_of(bundle) for library, bundle in listed.items()}
-        return Reading(spec, keys, files.pop_all() if package else None)
-
-
-def _anchored(library: Library) -> Library:
-    """The same library, whatever the working directory is later."""
-    if isinstance(library.path, bytes):
-        return library
-    deps = [os.path.abspath(dep) for dep in library.deps]
-    return replace(library, path=os.path.abspath(library.path), deps=deps)
-
-
-def _gone(library: Library) -> bool:
-    paths = (library.path, *library.deps)
-    return not all(isinstance(path, bytes) or os.path.exists(path) for path in paths)
+        return Reading(spec, listed, graph, files.pop_all() if package else None)

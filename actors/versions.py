@@ -1,10 +1,11 @@
 """Bring one version of a model to the point where it can serve, or leave nothing of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import anyio
+from msgspec.structs import replace
 
 from opstage.actors.device import Services
 from opstage.actors.download import download
@@ -18,16 +19,18 @@ from opstage.actors.executor.messages import (
     sequence_numbers,
 )
 from opstage.actors.isolation.host.remote import RemoteExecutor
+from opstage.actors.loader import AcquireWeights, ReleaseWeights
 from opstage.actors.options import LoadOptions
 from opstage.actors.sleep.room import Place, Room
 from opstage.actors.sleep.sleeper import SetPinned, Sleep, Sleeper, Wake
-from opstage.actors.spec import read_spec
+from opstage.actors.spec import Reading, read_spec
 from opstage.actors.static.selection import Selection
 from opstage.device.stats import ModelStats
 from opstage.errors import InvalidInputError, LoadError, LoadTimeoutError, RunError, is_shortage
 from opstage.loader.graph.copy import ModelSource
-from opstage.loader.libraries.bundle import Bundle, Library
-from opstage.loader.libraries.library import Key, key_of
+from opstage.loader.kept import KeptGraph, KeptLibrary
+from opstage.loader.libraries.library import key_of
+from opstage.loader.libraries.recipe import Library
 from opstage.values import Signature, ValueInfo, describe
 
 _CLEAN_UP_SECONDS = 0.25
@@ -40,7 +43,9 @@ class Version:
     executor: Executor
     place: Place
     options: LoadOptions
-    libraries: dict[Library, Bundle]
+    libraries: dict[Library, KeptLibrary]
+    graph: KeptGraph
+    """The next version has the same object, if it was not given a graph."""
     pins: int = 0
     final: ModelStats | None = None
     """Its figures as it retired."""
@@ -52,13 +57,20 @@ async def start_version(
     room: Room,
     moved: Callable[[], None],
     name: str,
-    source: ModelSource,
+    source: ModelSource | None,
     options: LoadOptions,
     previous: Version | None = None,
     allow_breaking: bool = False,
 ) -> Version:
-    """Load, check and warm up. A cancelled or late load is cleaned up in the background."""
-    supervisor, reading = services.supervisor, None
+    """Load, check and warm up. A cancelled or late load is cleaned up in the background.
+
+    With no source, it has the graph of the previous version.
+    """
+    supervisor, reading, graph = services.supervisor, None, None
+    if source is None:
+        assert previous
+        source = await supervisor.offload(previous.graph.source)
+        graph = previous.graph if previous.graph.has_copy else None
     executor: Executor | None = None
     number, kept = (previous.executor.spec.version + 1, previous.libraries) if previous else (1, {})
     try:
@@ -83,10 +95,11 @@ async def start_version(
                 else:
                     await kernels.adopt(executor, name)
                     await _warm_up(executor, options)
+                graph = graph or await _keep(reading.graph, services, options)
             except Exception:
                 await supervisor.stop(executor)
                 raise
-            version, executor = _version(executor, place, options, reading.keys), None
+            version, executor = _version(executor, place, options, reading, graph), None
             return version
         if executor:  # Its leases usually go at once. What hangs is left to the background.
             with anyio.move_on_after(_CLEAN_UP_SECONDS):
@@ -102,8 +115,18 @@ async def start_version(
     finally:
         if executor:
             supervisor.begin_stop(executor)
+            if reading and reading.graph.lease:
+                services.loader.tell(ReleaseWeights(reading.graph.lease))
         if reading and reading.unpacked:
             supervisor.in_thread(reading.unpacked.close, patient=True)
+
+
+async def _keep(graph: KeptGraph, services: Services, options: LoadOptions) -> KeptGraph:
+    """A model that has ops may be given others, whatever has become of its file by then."""
+    if options.ops:
+        graph.lease = await services.loader.ask(AcquireWeights())
+    await services.supervisor.offload(graph.settle)
+    return graph
 
 
 async def _find_place(executor: Executor, room: Room, previous: Version | None) -> Place:
@@ -136,12 +159,15 @@ async def _warm_up_lazy(sleeper: Sleeper, options: LoadOptions) -> None:
 
 
 def _version(
-    executor: Executor, place: Place, options: LoadOptions, keys: Mapping[Library, Key]
+    executor: Executor, place: Place, options: LoadOptions, reading: Reading, graph: KeptGraph
 ) -> Version:
     bundles = {key_of(bundle): bundle for bundle in executor.spec.bundles}
-    libraries = {library: bundles[key] for library, key in keys.items()}
+    libraries = {
+        library: replace(kept, bundle=bundles[key_of(kept.bundle)])
+        for library, kept in reading.libraries.items()
+    }
     options = options.updated("load", {"ops": [*libraries, *options.classes]})
-    return Version(executor, place, options, libraries)
+    return Version(executor, place, options, libraries, graph)
 
 
 async def _warm_up(executor: Executor, options: LoadOptions) -> None:

@@ -25,6 +25,7 @@ F_ADD_SEALS = 1033
 _SEAL_SIZE = 6
 
 StrPath = str | os.PathLike[str]
+Stamp = tuple[int, int, int, int] | None
 
 _BLOCK = 1 << 20
 _EXPORT = "export the model to ONNX first"
@@ -154,6 +155,15 @@ def stamp_of(descriptor: int) -> tuple[int, ...]:
     """Which file this is, and which version of it as far as the system can tell."""
     status = os.fstat(descriptor)
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def stamp_at(path: str) -> Stamp:
+    """Changes with the file that a path leads to. None if there is none."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _changed(name: str) -> LoadError:

@@ -10,11 +10,10 @@ from opstage.actors.executor.executor import Executor
 from opstage.actors.executor.local import LocalExecutor
 from opstage.actors.executor.messages import GetOpStates, GetStats
 from opstage.actors.executor.plan import Plan
-from opstage.actors.isolation.host.launch import stored_copy
 from opstage.actors.isolation.host.remote import RemoteExecutor
 from opstage.actors.spec import ModelSpec
 from opstage.device.stats import BatchingStatus, PrecisionStatus
-from opstage.loader.graph.copy import ModelSource, writing
+from opstage.loader.graph.copy import ModelSource, stored_copy, writing
 from opstage.loader.store.store import WeightLease
 from opstage.values import Signature
 

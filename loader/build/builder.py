@@ -14,18 +14,21 @@ import platform
 import re
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from opstage.errors import LoadError
 from opstage.loader.build.compilers import (
+    BuildError,
     Language,
     compile_library,
     join_flags,
     language_of,
     paths_in,
 )
+from opstage.loader.build.diagnostics import show_warnings
 from opstage.loader.files import StrPath, scratch_folder
 from opstage.loader.store.cache import Cache
 from opstage.loader.store.folder import PrivateFolder
@@ -41,6 +44,13 @@ _ROOM = 64 << 20
 _own_folders: list[PrivateFolder] = []
 
 
+class Build(NamedTuple):
+    library: Path
+    inputs: list[str]
+    """The user's files that it was made from: sources, headers, and those that flags name."""
+    warnings: str
+
+
 def get_include() -> str:
     """The folder to give a compiler's `-I`, so that it finds `<opstage/op.hpp>`."""
     return str(Path(__file__).absolute().parents[2] / "include")
@@ -54,24 +64,46 @@ def is_source(path: object) -> bool:
 def build_ops(sources: StrPath | Sequence[StrPath], flags: Sequence[str] = ()) -> Path:
     """Compile C, C++ and CUDA sources into one op library, and give its cached path. Blocks.
 
-    `flags` go to the compiler and the linker, after `-O2 -g -fPIC` and, except for C, `-std=c++17`.
-    Nothing is compiled unless a source, a header, a flag or the compiler has changed.
+    `flags` go to the compiler and the linker, after `-O2 -g -fPIC -Wall` and, except for C,
+    `-std=c++17`. Nothing is compiled unless a source, a header, a flag or the compiler has changed.
     """
-    if isinstance(flags, str | bytes):
-        raise TypeError(f"flags is a list of strings; write flags={flags.split()!r}")
+    words = check_flags(flags)
     paths = [sources] if isinstance(sources, str | os.PathLike) else as_list("sources", sources)
-    words = [os.fspath(flag) for flag in as_list("flags", flags)]
     if not paths:
         raise ValueError("build_ops needs at least one source")
+    made = build(paths, words)
+    show_warnings(paths[0], made.warnings)
+    return made.library
+
+
+def check_flags(flags: Sequence[str]) -> list[str]:
+    if isinstance(flags, str | bytes):
+        raise TypeError(f"flags is a list of strings; write flags={flags.split()!r}")
+    words = as_list("flags", flags)
+    for word in words:
+        if not isinstance(word, str | os.PathLike):
+            raise TypeError(f"each of flags is a string, not {word!r:.100}")
+    return [*map(os.fspath, words)]
+
+
+def build(sources: Sequence[StrPath], flags: list[str], cwd: StrPath | None = None) -> Build:
+    """Find or make a build. Relative paths in `flags` start from `cwd`."""
     try:
-        cache, found = Cache.from_environment(), [_source(path) for path in paths]
+        cache = Cache.from_environment()
+        recipe = functools.partial(_Recipe, [*map(find_source, sources)], flags, cwd)
         with suppress(OSError):  # It is off, full or read-only, or was deleted meanwhile.
-            return _build_in_cache(found, words, cache)
+            return _build_in_cache(recipe, cache)
         with turn(_own_folder):
             folder = _own_folder(os.getpid())
-        return _build(found, words, folder)[0]
+        return _build(recipe, folder)[0]
     except (OSError, ValueError) as error:
-        raise LoadError(f"could not build {paths[0]}: {error}") from error
+        raise LoadError(f"could not build {sources[0]}: {error}") from error
+
+
+def compile_folder(flags: Sequence[str], cwd: StrPath | None) -> str:
+    """Debug information records where the compiler ran, so that is fixed unless a flag needs it."""
+    named = paths_in(flags, os.fspath(cwd or ""))
+    return "/" if all(map(os.path.isabs, named)) else os.path.abspath(cwd or ".")
 
 
 def is_cached(library: Path) -> bool:
@@ -79,16 +111,16 @@ def is_cached(library: Path) -> bool:
     return (root := Cache.from_environment().root) is not None and library.is_relative_to(root)
 
 
-def _build_in_cache(sources: list[tuple[Path, Language]], flags: list[str], cache: Cache) -> Path:
+def _build_in_cache(recipe: Callable[[Path], "_Recipe"], cache: Cache) -> Build:
     with suppress(OSError):  # A read-only cache may have the build already.
         cache.part("ops", make=True)
-    library, new = _build(sources, flags, cache.part("ops"))
+    made, new = _build(recipe, cache.part("ops"))
     with suppress(OSError):
-        os.utime(library.parents[1])  # It has just been used.
-        if new and cache.count(size_of(library.parent)):
+        os.utime(made.library.parents[1])  # It has just been used.
+        if new and cache.count(size_of(made.library.parent)):
             cache.make_room()
-    library.stat()  # It is gone if it is larger than the limit.
-    return library
+    made.library.stat()  # It is gone if it is larger than the limit.
+    return made
 
 
 @functools.cache
@@ -99,18 +131,18 @@ def _own_folder(_process: int) -> Path:
     return folder.path
 
 
-def _build(sources: list[tuple[Path, Language]], flags: list[str], root: Path) -> tuple[Path, bool]:
-    """The library, and whether it is new."""
+def _build(recipe_in: Callable[[Path], "_Recipe"], root: Path) -> tuple[Build, bool]:
+    """The build, and whether it is new."""
     for _ in range(_TRIES):
-        recipe = _Recipe(sources, flags, root)
-        if library := recipe.find():
-            return library, False
-        if library := together((recipe.folder, *recipe.places), recipe.build):
-            return library, True
-    raise LoadError(f"could not build {sources[0][0]}: its files keep changing; try again")
+        recipe = recipe_in(root)
+        if made := recipe.find():
+            return made, False
+        if made := together((recipe.folder, *recipe.places), recipe.build):
+            return made, True
+    raise LoadError(f"could not build {recipe.sources[0][0]}: its files keep changing; try again")
 
 
-def _source(given: StrPath) -> tuple[Path, Language]:
+def find_source(given: StrPath) -> tuple[Path, Language]:
     path = Path(given).absolute()
     if (language := language_of(path)) is None:
         raise LoadError(f"cannot build {given}: a source's name ends in .c, .cpp, .cc, .cxx or .cu")
@@ -121,17 +153,23 @@ def _source(given: StrPath) -> tuple[Path, Language]:
 
 
 class _Recipe:
-    def __init__(self, sources: list[tuple[Path, Language]], flags: list[str], root: Path) -> None:
+    def __init__(
+        self,
+        sources: list[tuple[Path, Language]],
+        flags: list[str],
+        cwd: StrPath | None,
+        root: Path,
+    ) -> None:
         self.sources = list(dict.fromkeys(sources))
         self.flags = [f"-I{get_include()}", *join_flags(flags)]
         self.name = f"lib{sources[0][0].stem}.so"
         self.places = list(dict.fromkeys(path.parent for path, _ in sources))
-        self.named = list(paths_in(self.flags))
-        # Debug information records where the compiler ran, so fix that unless a flag needs it.
-        self.cwd = "/" if all(map(os.path.isabs, self.named)) else os.getcwd()
+        self.cwd = compile_folder(self.flags, cwd)
+        named = paths_in(self.flags, os.fspath(cwd or ""))
+        self.named = [os.path.join(self.cwd, path) for path in named]
         self.folder = root / self._key()
 
-    def find(self) -> Path | None:
+    def find(self) -> Build | None:
         """The build whose headers are as they were, if there is one."""
         for manifest in self.folder.glob("*/manifest.json"):
             library = manifest.with_name(self.name)
@@ -139,12 +177,12 @@ class _Recipe:
                 made = json.loads(manifest.read_bytes())
                 same = made["headers"] == self._state(made["headers"]["files"])
                 if same and made["library"] == _digest(str(library)):
-                    return library
+                    return Build(library, self._inputs(made["headers"]["files"]), made["warnings"])
             except (OSError, ValueError, LookupError, TypeError, AttributeError):
                 continue  # A header is gone, or the manifest is damaged.
         return None
 
-    def build(self) -> Path | None:
+    def build(self) -> Build | None:
         self.folder.mkdir(0o700, exist_ok=True)
         with open(self.folder / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -153,27 +191,40 @@ class _Recipe:
             finally:
                 fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
 
-    def _compile(self) -> Path | None:
+    def _compile(self) -> Build | None:
         """None if an input changed meanwhile, since there is no telling which version was read."""
         with scratch_folder(self.folder) as scratch:
             output, started = scratch / self.name, time.time_ns()
             try:
-                included = compile_library(self.sources, self.flags, output, self.cwd)
-            except LoadError as error:
+                included, warnings = compile_library(self.sources, self.flags, output, self.cwd)
+            except BuildError as error:
                 if shutil.disk_usage(scratch).free < _ROOM:  # That raises if the folder has gone.
                     raise OSError(errno.ENOSPC, str(error)) from error
+                if _edited(error.included, started):
+                    return None
+                # A header that is missing may appear in any of these.
+                folders = [*map(str, self.places), *filter(os.path.isdir, self.named[1:])]
+                error.inputs = [*self._inputs(error.included), *folders]
                 raise
-            headers = self._state(sorted(map(self._relative, included)))
-            edited = any(started < os.stat(path).st_ctime_ns <= time.time_ns() for path in included)
-            if edited or self._key() != self.folder.name:
+            headers = self._state(names := sorted(map(self._relative, included)))
+            if _edited(included, started) or self._key() != self.folder.name:
                 return None
             ready, final = scratch / "ready", self.folder / _hash(headers)
             ready.mkdir()
-            made = {"headers": headers, "library": _digest(str(output))}
+            made = {"headers": headers, "library": _digest(str(output)), "warnings": warnings}
             output.rename(ready / self.name)
             (ready / "manifest.json").write_text(json.dumps(made))
             shutil.rmtree(final, ignore_errors=True)  # Only a damaged build can be there.
-            return ready.rename(final) / self.name
+            return Build(ready.rename(final) / self.name, self._inputs(names), warnings)
+
+    def _inputs(self, headers: Iterable[str]) -> list[str]:
+        """These and the files that flags name, but for the system's and our own."""
+        own = tuple(os.path.join(path, "") for path in (*map(str, self.places), *self.named[1:]))
+        others = "/usr/", os.path.join(get_include(), "")
+        paths = [
+            p for p in map(self._absolute, headers) if p.startswith(own) or not p.startswith(others)
+        ]
+        return [*paths, *filter(os.path.isfile, self.named)]
 
     def _key(self) -> str:
         commands = [language.command(self.flags) for _, language in self.sources]
@@ -198,15 +249,20 @@ class _Recipe:
                     return f"{number}{path.removeprefix(str(place))}"
         return path
 
+    def _absolute(self, header: str) -> str:
+        number, _, rest = header.partition("/")
+        return f"{self.places[int(number)]}/{rest}" if number else header
+
     def _state(self, headers: Iterable[str]) -> dict[str, object]:
         """The headers' digests, and the names in the user's folders that could hide one of them."""
-        files = {}
-        for header in headers:
-            number, _, rest = header.partition("/")
-            files[header] = _digest(f"{self.places[int(number)]}/{rest}" if number else header)
+        files = {header: _digest(self._absolute(header)) for header in headers}
         words = {word for header in files for word in header.split("/")[-2:]}
         folders = [*self.places, *map(Path, filter(os.path.isdir, self.named))]
         return {"files": files, "near": [sorted(words & {*os.listdir(f)}) for f in folders]}
+
+
+def _edited(paths: Iterable[str], since: int) -> bool:
+    return any(since < os.stat(path).st_ctime_ns <= time.time_ns() for path in paths)
 
 
 def _hash(*values: object) -> str:

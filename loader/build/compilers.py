@@ -5,12 +5,25 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
 from opstage.errors import LoadError
 from opstage.text import readable
+
+
+class BuildError(LoadError):
+    included: Set[str] = frozenset()
+    """The files that were read before the compiler gave up, as far as it said."""
+    inputs: Sequence[str] = ()
+    """The user's files and folders in which a change may mend the build."""
+
+
+class Compiled(NamedTuple):
+    included: set[str]
+    """Every file that the compiler read."""
+    warnings: str
 
 
 class Language(NamedTuple):
@@ -43,7 +56,7 @@ class Language(NamedTuple):
         return start, [flag for flag in flags if not re.match(self.foreign, flag)]
 
 
-_COMMON = ("-O2", "-g", "-fPIC")
+_COMMON = ("-O2", "-g", "-fPIC", "-Wall")
 _LIBM = ("-Wl,--push-state,--as-needed,-lm,--pop-state",)
 """Only if it is used, so that the bytes are those that a plain `cc -shared` gives."""
 _ARCHITECTURE = re.compile(r"-(arch|code|gencode)\b|--(gpu-architecture|gpu-code|generate-code)")
@@ -92,7 +105,7 @@ def join_flags(flags: Sequence[str]) -> list[str]:
     return [word + _JOINTS[word] + next(words, "") if word in _JOINTS else word for word in words]
 
 
-def paths_in(flags: Sequence[str]) -> Iterator[str]:
+def paths_in(flags: Sequence[str], cwd: str) -> Iterator[str]:
     """The files and folders that `flags` name, and the archives that their `-l`s may mean."""
     folders = [flag[2:] for flag in flags if flag.startswith("-L")]
     for flag in flags:
@@ -104,33 +117,44 @@ def paths_in(flags: Sequence[str]) -> Iterator[str]:
         else:
             whole = re.sub(r"^(-[ILB]|-isystem|-iquote|-idirafter|-include|@)", "", flag)
             paths = [*dict.fromkeys([whole, *re.split("[,=]", whole)])]
-        yield from filter(os.path.exists, paths)
+        yield from (path for path in paths if path and os.path.exists(os.path.join(cwd, path)))
 
 
 def compile_library(
     sources: Sequence[tuple[Path, Language]], flags: Sequence[str], output: Path, cwd: str
-) -> set[str]:
-    """Build `output`, with scratch files beside it. Returns every file that was included."""
-    objects, included = [], set()
-    for number, (source, language) in enumerate(sources):
-        target, rule = (str(output.with_name(f"{number}.{suffix}")) for suffix in "od")
-        start, own = language.command([flag for flag in flags if not _FOR_LINKER.match(flag)])
-        rest = ["-MD", "-MT", "x", "-MF", rule, "-c", str(source), "-o", target]
-        _run(language, [*start, *own, *rest], cwd, f"compile {source}")
-        objects.append(target)
-        included |= _prerequisites(os.fsdecode(Path(rule).read_bytes()))
-    linker = max((language for _, language in sources), key=LANGUAGES.index)
-    start, own = linker.command(flags)
-    what = f"link {', '.join(str(source) for source, _ in sources)}"
-    libm = _LIBM if linker.name == "C" else ()  # A C++ driver adds it, after its own library.
-    _run(linker, [*start, "-shared", *objects, *own, *libm, "-o", str(output)], cwd, what)
-    return {os.path.join(cwd, path) for path in included}
+) -> Compiled:
+    """Build `output`, with scratch files beside it."""
+    objects, said, included = [], [], set[str]()
+    try:
+        for number, (source, language) in enumerate(sources):
+            target, rule = (output.with_name(f"{number}.{suffix}") for suffix in "od")
+            start, own = language.command([flag for flag in flags if not _FOR_LINKER.match(flag)])
+            rest = ["-MD", "-MT", "x", "-MF", str(rule), "-c", str(source), "-o", str(target)]
+            try:
+                said.append(_run(language, [*start, *own, *rest], cwd, f"compile {source}"))
+            except BuildError:
+                included |= _prerequisites(rule, cwd) if rule.exists() else set()
+                raise
+            included |= _prerequisites(rule, cwd)
+            objects.append(str(target))
+        linker = max((language for _, language in sources), key=LANGUAGES.index)
+        start, own = linker.command(flags)
+        what = f"link {', '.join(str(source) for source, _ in sources)}"
+        libm = _LIBM if linker.name == "C" else ()  # A C++ driver adds it, after its own library.
+        rest = ["-shared", *objects, *own, *libm, "-o", str(output)]
+        said.append(_run(linker, [*start, *rest], cwd, what))
+    except BuildError as error:
+        error.included = included
+        raise
+    return Compiled(included, "\n".join(filter(None, said)))
 
 
-def _prerequisites(rule: str) -> set[str]:
-    """The file names in a make rule, as compilers escape them."""
+def _prerequisites(file: Path, cwd: str) -> set[str]:
+    """The paths in a make rule, as compilers escape them."""
+    rule = os.fsdecode(file.read_bytes())
     words = re.findall(r"(?:\\[ #]|\S)+", rule.replace("\\\n", " ").partition("\n")[0])[1:]
-    return {re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words} - {":"}
+    names = {re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words} - {":"}
+    return {os.path.join(cwd, name) for name in names}
 
 
 def _for_nvcc(word: str) -> str:
@@ -142,7 +166,7 @@ def _for_nvcc(word: str) -> str:
     return word
 
 
-def _run(language: Language, command: list[str], cwd: str, what: str) -> None:
+def _run(language: Language, command: list[str], cwd: str, what: str) -> str:
     done = subprocess.run(
         [*map(_for_nvcc, command)] if language.name == "CUDA" else command,
         cwd=cwd,
@@ -152,7 +176,8 @@ def _run(language: Language, command: list[str], cwd: str, what: str) -> None:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
+    words = readable(done.stdout).strip()
     if done.returncode:
-        words = readable(done.stdout).strip()
         words = words or f"{command[0]} ended with status {done.returncode}"
-        raise LoadError(f"could not {what}:\n{words}")
+        raise BuildError(f"could not {what}:\n{words}")
+    return words

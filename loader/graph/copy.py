@@ -171,6 +171,16 @@ def open_graph(
             graph.weights.release()
 
 
+def stored_copy(source: ModelSource, weights: WeightLease) -> ModelSource:
+    """The model in files that the lease keeps."""
+    with open_graph(source, weights) as graph:
+        weights.own_size = graph.weight_bytes
+        if isinstance(stored := graph.stored(), bytes):
+            return ModelSource(source.label, stored, {})
+        paths = {name: str(weights.folder / name) for name in weights.kept}
+        return ModelSource(source.label, paths[stored], paths)
+
+
 def read_skeleton(source: ModelSource) -> ModelProto | None:
     """The graph alone, to look at: no large tensor has its data. None for the .ort format."""
     with open_model(source) as reader:

@@ -11,11 +11,11 @@ import msgspec
 
 from opstage import _core
 from opstage.errors import LoadError
-from opstage.loader.build.builder import build_ops, is_source
-from opstage.loader.files import StrPath
+from opstage.loader.build.builder import Build, build
+from opstage.loader.build.diagnostics import show_warnings
 from opstage.loader.libraries.elf import Elf, Tag, link_name
+from opstage.loader.libraries.recipe import Library, build_flags
 from opstage.loader.together import together
-from opstage.options import as_list
 from opstage.text import readable
 
 MAX_BYTES = 2 << 30
@@ -28,44 +28,6 @@ RUNTIMES = re.compile(
     r"|python[\d.]+t?|onnxruntime|cuda))\.so[.\d]*"
 )
 """Libraries of which a process should have one, even if a copy lies beside the library."""
-
-
-@dataclass(frozen=True, repr=False)
-class Library:
-    """A native library, with options. Where a library is wanted, a bare path does as well."""
-
-    path: StrPath | bytes
-    """A shared library, a C, C++ or CUDA source to build, or a shared library's bytes."""
-    deps: Sequence[StrPath] = ()
-    """Shared libraries that it needs, of which it gets copies of its own."""
-    keep_loaded: bool = False
-    """Never unload it: for a library that cannot clean up after itself."""
-    in_place: bool = False
-    """Load the file itself, not a private copy: for a library that looks for files beside it."""
-
-    def __post_init__(self) -> None:
-        if isinstance(self.path, bytearray | memoryview):
-            object.__setattr__(self, "path", bytes(self.path))
-        if hasattr(self.path, "__opstage_op__"):
-            raise TypeError(f"list a Python op as its class, not an instance; got {self.path!r}")
-        if not isinstance(self.path, str | bytes | os.PathLike):
-            raise TypeError(f"a library is a path or bytes, not {type(self.path).__name__}")
-        object.__setattr__(self, "deps", tuple(as_list("deps", self.deps)))
-        for dep in self.deps:
-            if not isinstance(dep, str | os.PathLike):
-                raise TypeError(f"each of deps is a path, not {type(dep).__name__}")
-        if self.in_place and isinstance(self.path, bytes):
-            raise ValueError("in_place=True needs a path, not bytes")
-        if self.in_place and self.deps:
-            raise ValueError(
-                "a library loaded in place has no private dependencies; drop deps=, and link it "
-                "with -Wl,-rpath,'$ORIGIN' so that it finds them itself"
-            )
-
-    def __repr__(self) -> str:
-        path = f"<{len(self.path)} bytes>" if isinstance(self.path, bytes) else repr(self.path)
-        options = [f"{key}={value!r}" for key, value in vars(self).items() if value]
-        return f"Library({', '.join([path, *(o for o in options if not o.startswith('path='))])})"
 
 
 class OpNote(msgspec.Struct, frozen=True):
@@ -103,23 +65,32 @@ class Bundle(msgspec.Struct, frozen=True):
 
     def notes(self) -> list[OpNote]:
         """The ops that the library declares. One for ONNX Runtime declares none."""
-        return _notes(Elf(self.parts[0].data, self.name))
+        return op_notes(Elf(self.parts[0].data, self.name))
 
     def exports(self, symbol: str) -> bool:
         """Whether the library itself defines `symbol`."""
         return Elf(self.parts[0].data, self.name).exports(symbol)
 
 
-def read_bundle(library: Library, on_search: Callable[[str], None] = lambda _: None) -> Bundle:
+def read_bundle(
+    library: Library,
+    on_search: Callable[[str], None] = lambda _: None,
+    on_build: Callable[[Build], None] | None = None,
+) -> Bundle:
     """Read and check a library and its private dependencies, building it if need be. Blocks.
 
     `on_search` gets each path at which an unlisted dependency is about to be looked for.
+    `on_build` gets the build of a source. Without it, the build's warnings are shown.
     """
+
+    def built() -> str:
+        made = build(library.sources, build_flags(library), library.cwd)
+        on_build(made) if on_build else show_warnings(library.sources[0], made.warnings)
+        return os.fspath(made.library)
+
     _check_count(len(library.deps), repr(library))
-    given = library.path if isinstance(library.path, bytes) else os.fsdecode(library.path)
-    content, flags = given, []
-    if isinstance(given, str) and is_source(given):
-        content = os.fspath(build_ops(given, flags := _link_flags(library.deps)))
+    given = library.path if isinstance(library.path, bytes) else library.files[0]
+    content = built() if library.sources else given
     # Otherwise a crowd of loads would hold a copy each, until the loader had answered them.
     deps = tuple(os.fspath(dep) for dep in library.deps)
     key = given, content, deps, library.keep_loaded, library.in_place, on_search
@@ -128,8 +99,7 @@ def read_bundle(library: Library, on_search: Callable[[str], None] = lambda _: N
     except LoadError:
         if content == given or os.path.exists(content):
             raise
-    # Its build has just been pruned from the cache.
-    return _read(library, os.fspath(build_ops(os.fsdecode(given), flags)), _Files(on_search))
+    return _read(library, built(), _Files(on_search))  # Its build has just been pruned.
 
 
 def _read(library: Library, content: str | bytes, files: "_Files") -> Bundle:
@@ -139,7 +109,7 @@ def _read(library: Library, content: str | bytes, files: "_Files") -> Bundle:
         name = f"lib{digest[:12]}.so"
         root, path = _File(name, Elf(content, name), digest=digest), None
     else:
-        name, path = readable(os.fspath(library.path)), content
+        name, path = readable(library.files[0]), content
         root = files.read(path, name)
     if library.in_place and path:
         _check(root.elf)
@@ -276,7 +246,7 @@ def _bundle(name: str, files: list[_File], keep_loaded: bool) -> Bundle:
     return Bundle(name, digest, parts, keep_loaded)
 
 
-def _notes(elf: Elf) -> list[OpNote]:
+def op_notes(elf: Elf) -> list[OpNote]:
     notes = []
     for note in elf.notes(b"opstage", 1):
         abi, texts = int.from_bytes(note[:4], "little"), note[4:].split(b"\0", 3)
@@ -287,7 +257,7 @@ def _notes(elf: Elf) -> list[OpNote]:
 
 
 def _check(elf: Elf) -> None:
-    abi = max((note.abi for note in _notes(elf)), default=0)
+    abi = max((note.abi for note in op_notes(elf)), default=0)
     if abi > _core.ABI_VERSION:
         raise LoadError(
             f"library {elf.name} was built for op ABI version {abi}, and this opstage has version "
@@ -309,10 +279,3 @@ def _check_count(count: int, name: str) -> None:
             f"library {name} has more than {MAX_DEPENDENCIES} private dependencies, which is the "
             "limit; link some of them statically"
         )
-
-
-def _link_flags(deps: Sequence[StrPath]) -> list[str]:
-    flags = ["-Wl,--no-as-needed"] if deps else []
-    for folder, name in (os.path.split(os.path.abspath(dep)) for dep in deps):
-        flags += [f"-L{folder}", f"-l:{name}"]
-    return flags

@@ -15,13 +15,13 @@ from opstage.loader.graph.nodes import used_ops
 from opstage.loader.graph.shapes import read_signature
 from opstage.loader.libraries.bundle import (
     Bundle,
-    Library,
     OpNote,
     make_bundle,
     read_bundle,
     read_file,
 )
 from opstage.loader.libraries.elf import Elf
+from opstage.loader.libraries.recipe import Library
 from opstage.loader.packages.package import inspect_package, is_package
 from opstage.text import readable
 from opstage.values import Shape, ValueInfo

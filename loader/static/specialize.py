@@ -19,17 +19,22 @@ from pathlib import Path
 
 from opstage import _core
 from opstage.errors import LoadError
-from opstage.loader.build.builder import _source, get_include
+from opstage.loader.build.builder import compile_folder, find_source, get_include
 from opstage.loader.build.compilers import compile_library, join_flags
+from opstage.loader.build.diagnostics import show_warnings
 from opstage.loader.documents import write_document
 from opstage.loader.files import atomically, scratch_folder
-from opstage.loader.libraries.bundle import make_bundle
+from opstage.loader.libraries.bundle import op_notes
+from opstage.loader.libraries.elf import Elf
 from opstage.loader.libraries.fingerprint import fingerprint
+from opstage.loader.libraries.recipe import Library, build_flags
 from opstage.loader.static import kernels
 from opstage.loader.static.kernel_header import kernel_header
 from opstage.loader.static.profile import OpCall, Origin, Profile, Sample, canonical
 from opstage.text import readable
 
+TOP = 16
+"""How many call shapes get kernels, unless the user says."""
 _USUAL_FLAGS = ",-O3,-O3 -DNDEBUG,-O3 -march=native,-O0,-DNDEBUG,-march=native,-O1,-Os".split(",")
 """What a library was probably built with, if no -O is given."""
 _INHERITED_FLAGS = ("-O3", "-DNDEBUG")
@@ -53,17 +58,22 @@ class _Build:
     path: Path
     fingerprint: str
     included: set[str]
+    warnings: str
 
 
-def specialize(
-    sources: Sequence[str], profile: Profile, output: Path, flags: Sequence[str], top: int
-) -> Outcome:
-    """Write kernels for the `top` most frequent call shapes of the ops that `sources` define."""
+def make_kernels(recipe: Library, profile: Profile, output: Path, top: int) -> Outcome:
+    """Write kernels for the `top` most frequent call shapes of the ops that a library defines."""
+    if not (sources := recipe.sources):
+        raise LoadError(
+            f"cannot specialize {', '.join(recipe.files) or 'a library given as bytes'}: give its "
+            "source, whose name ends in .c, .cpp, .cc, .cxx or .cu"
+        )
     if output.exists() and not output.is_dir():
         raise LoadError(f"cannot write kernels in {output}: it is not a directory")
     with scratch_folder() as scratch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        compiler = _Compiler(sources, join_flags(flags), scratch)
+        compiler = _Compiler(recipe, scratch)
         plain = compiler.build([])
+        show_warnings(sources[0], plain.warnings)
         hot = _hottest(profile, plain, sources)[:top]
         warnings, builds, inherited = list(_about_variables(plain)), [plain], []
         if library := next((sample.library for sample in hot if sample.library), None):
@@ -86,10 +96,11 @@ def specialize(
 
 
 class _Compiler:
-    def __init__(self, sources: Sequence[str], flags: list[str], scratch: Path) -> None:
-        self._given = sources
-        self._sources = list(dict.fromkeys(map(_source, sources)))
-        self._flags = flags
+    def __init__(self, library: Library, scratch: Path) -> None:
+        self._given = library.sources
+        self._sources = list(dict.fromkeys(map(find_source, library.sources)))
+        self._flags = flags = join_flags(build_flags(library))
+        self._cwd = compile_folder(flags, library.cwd)
         self._scratch = scratch
         self._started = time.time_ns()
         self._versions = [
@@ -111,9 +122,10 @@ class _Compiler:
             (folder / "call.h").write_text(header)
             every.append(f"-include{folder / 'call.h'}")
         path = folder / "library.so"
-        included = compile_library(self._sources, every, path, os.getcwd())
+        included, warnings = compile_library(self._sources, every, path, self._cwd)
         included = {file for file in included if not file.startswith(f"{folder}/")}
-        return _Build(flags, path, fingerprint(path.read_bytes(), self._given[0]), included)
+        code = fingerprint(path.read_bytes(), self._given[0])
+        return _Build(flags, path, code, included, warnings)
 
     def reproduce(self, library: Origin, plain: _Build, pool: Executor) -> list[_Build]:
         """Ordinary builds, of which the last has the library's code if any has."""
@@ -165,7 +177,7 @@ class _Compiler:
 
 
 def _hottest(profile: Profile, build: _Build, sources: Sequence[str]) -> list[Sample]:
-    notes = make_bundle([(sources[0], build.path.read_bytes())]).notes()
+    notes = op_notes(Elf(build.path.read_bytes(), sources[0]))
     defined = {f"{note.domain}::{note.name}" for note in notes}
     if not profile.signatures:
         raise LoadError("the profile has no calls; run the model before saving its profile")
@@ -216,7 +228,7 @@ def _not_its_source(library: str) -> str:
     return (
         f"these kernels will be rejected as stale for {library} as it was profiled, because this "
         "source does not build to the same code. If the source has changed, load a new build of "
-        "it; otherwise, give the --flags and the $CXX that the library was built with"
+        "it; otherwise, give the flags, the deps and the $CXX that the library was built with"
     )
 
 

@@ -23,7 +23,7 @@ from opstage.errors import (
     WorkerDiedError,
 )
 from opstage.loader.build.builder import build_ops, get_include
-from opstage.loader.libraries.bundle import Library
+from opstage.loader.libraries.recipe import Library
 from opstage.loader.ops.op_model import op_model
 from opstage.loader.ops.python_ops import Context, op
 from opstage.model import Model, PinnedModel
@@ -31,6 +31,7 @@ from opstage.options import Batching, PluggableAllocator, SessionOptions, State
 from opstage.packing import pack
 from opstage.runtime import Runtime, open_runtime
 from opstage.sequence import Sequence
+from opstage.specializing import specialize
 from opstage.values import Outputs, Signature, ValueInfo
 
 if typing.TYPE_CHECKING:
@@ -77,6 +78,7 @@ __all__ = [
     "op_model",
     "open_runtime",
     "pack",
+    "specialize",
 ]
 
 

@@ -136,13 +136,17 @@ class Model(PinnedModel):
     ) -> None:
         self._actor, self._forget = make_actor(super().__init__), forget
 
-    async def swap(self, source: Source, *, allow_breaking: bool = False, **options: Any) -> None:
+    async def swap(
+        self, source: Source | None = None, *, allow_breaking: bool = False, **options: Any
+    ) -> None:
         """Load a new version beside this one, move new requests to it, and shut this one down.
 
-        It takes the options of `load`, and keeps those not given. If it fails, nothing has changed.
+        It takes the arguments of `load`, and keeps those not given, the graph among them. Libraries
+        are read, or built, again. If it fails, nothing has changed.
         """
         self._actor.supervisor.check()
-        await self._actor.ask(Swap(check_source(source), options, allow_breaking))
+        checked = None if source is None else check_source(source)
+        await self._actor.ask(Swap(checked, options, allow_breaking))
 
     @asynccontextmanager
     async def pin(self) -> AsyncIterator[PinnedModel]:

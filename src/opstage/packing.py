@@ -20,9 +20,10 @@ from opstage.device.resources import free
 from opstage.errors import LoadError, LoadTimeoutError
 from opstage.loader.files import StrPath
 from opstage.loader.graph.copy import ModelSource, open_graph
-from opstage.loader.libraries.bundle import RUNTIMES, Bundle, Library, read_bundle
+from opstage.loader.libraries.bundle import RUNTIMES, Bundle, read_bundle
 from opstage.loader.libraries.library import open_library
 from opstage.loader.libraries.probe import Attempt
+from opstage.loader.libraries.recipe import Library, listed_paths
 from opstage.loader.ops.registry import BoundNode, Registry
 from opstage.loader.packages.inspection import unpacked_needs
 from opstage.loader.packages.package import NodeState, distinct, is_package, write_package
@@ -69,8 +70,8 @@ async def pack(
 def _pack(source: ModelSource, libraries: list[Library], output: StrPath, attempt: Attempt) -> None:
     if is_package(source.graph):
         raise LoadError(f"model {source.label!r} is a package already; give its .onnx file")
-    for path in (path for library in libraries for path in (library.path, *library.deps)):
-        if not isinstance(path, bytes) and os.path.realpath(path) == os.path.realpath(output):
+    for path in (path for library in libraries for path in listed_paths(library)):
+        if os.path.realpath(path) == os.path.realpath(output):
             raise LoadError(f"the package would overwrite library {path}; choose another output")
     bundles = distinct([read_bundle(library) for library in libraries])
     write_package(output, source, bundles, _states(source, bundles, attempt), attempt.check)

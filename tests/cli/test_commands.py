@@ -259,3 +259,27 @@ def test_build_does_not_write_over_a_source(shell):
 def test_include_dir_holds_the_headers(shell):
     folder = Path(shell.ok("include-dir").removesuffix("\n"), "opstage")
     assert {"op.h", "op.hpp"} <= {path.name for path in folder.iterdir()}
+
+
+def test_commands_take_a_recipe_and_print_its_warnings(shell):
+    Path("helper.c").write_text("float helper(void) { return 5; }")
+    Path("op.c").write_text("""#include <opstage/op.h>
+    float helper(void);
+    static opstage_status* run(void* self, opstage_context* ctx) {
+      *(float*)opstage_api->output(ctx, 0, (int64_t[]){1}, 1)->data = helper() + N;
+      return NULL;
+    }
+    OPSTAGE_C_OP(op, "demo", "Scale", "float32 -> float32", .execute = run);""")
+    Path("op.onnx").write_bytes(one_op())
+    Path("in.json").write_text("[0]")
+    shell.ok("build", "helper.c", "-o", "libhelper.so")
+    recipe = "--flags=-DN=2", "--deps", "libhelper.so"
+    shell.ok("pack", "op.onnx", "--ops", "op.c", *recipe, "-o", "op.opstage")
+    shell.ok("build", "op.c", *recipe, "-o", "op.so")
+    assert shell.run("op.onnx", "in.json", "--ops", "op.c", *recipe) == {"y": [7]}
+    assert shell.run("op.onnx", "in.json", "--ops", "op.so", *recipe[1:]) == {"y": [7]}
+    assert shell.run("op.opstage", "in.json", "--trust") == {"y": [7]}
+    assert "no source" in shell.fails("run", "op.onnx", "--ops", "op.so", *recipe, status=2)
+    Path("helper.c").write_text("static int idle;")
+    assert cli.invoke(["build", "helper.c"]) == 0
+    assert shell.capfd.readouterr().err.count("opstage: warning: building helper.c") == 1

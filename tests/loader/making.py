@@ -14,8 +14,9 @@ import pytest
 
 import opstage
 from opstage.loader.build.compilers import language_of
+from opstage.loader.libraries.recipe import Library
+from opstage.loader.static import specialize
 from opstage.loader.static.profile import read_profile
-from opstage.loader.static.specialize import specialize
 
 HERE = Path(__file__).parent
 MARKED, TABLE = HERE / "static/marked.c", HERE / "packages/table.c"
@@ -45,7 +46,9 @@ def write_profile(path, *names, shape=(4,), attributes=None):
 
 
 def make_kernels(profile, output, *flags, source=MARKED, top=16):
-    return specialize([str(source)], read_profile(str(profile)), output, flags, top)
+    return specialize.make_kernels(
+        Library(source, flags=flags), read_profile(str(profile)), output, top
+    )
 
 
 @cache

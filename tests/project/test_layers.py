@@ -11,7 +11,7 @@ LAYERS = ("actors", "device", "loader")
 ORDER = {
     "": "_core errors text < values < options < device loader < actors < *",
     "loader": "files together < store < documents build graph < libraries proof < packages"
-    " precision < hub ops < static",
+    " precision < hub kept ops < static",
     "device": "cpus stats traces values < batching ort precision sequences < cuda resources"
     " < backends",
     "actors": "events options < base spec < download loader pause < device < static < executor"

@@ -231,3 +231,24 @@ def test_a_mistake_in_the_toml_is_named(tmp_path, text, cause):
     (tmp_path / "m.toml").write_bytes(text)
     with pytest.raises(opstage.LoadError, match=f"^m.toml.*{cause}"):
         read_config(tmp_path / "m.toml")
+
+
+async def test_a_watcher_builds_a_recipe_again_when_a_header_changes(tmp_path):
+    (tmp_path / "op.c").write_text("""#include <opstage/op.h>
+    #include <value.h>
+    static opstage_status* run(void* self, opstage_context* ctx) {
+      *(float*)opstage_api->output(ctx, 0, (int64_t[]){1}, 1)->data = VALUE + EXTRA;
+      return NULL;
+    }
+    OPSTAGE_C_OP(op, "demo", "Scale", "float32 -> float32", .execute = run);""")
+    (header := tmp_path / "include/value.h").parent.mkdir()
+    (tmp_path / "m.onnx").write_bytes(SCALE)
+    (tmp_path / "m.toml").write_text('ops = [{path = "op.c", flags = ["-Iinclude", "-DEXTRA=10"]}]')
+    async with opened(tmp_path, watch=True) as (runtime, folder, _):
+        assert "value.h" in folder.problems["m"]
+        header.write_text("#define VALUE 1")
+        await answers(runtime, 11)
+        header.write_text("#define VALUE misspelt")
+        await until(lambda: "misspelt" in folder.problems.get("m", ""))
+        header.write_text("#define VALUE 2")
+        await answers(runtime, 12)

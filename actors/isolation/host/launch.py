@@ -13,7 +13,7 @@ from opstage.actors.isolation.wire.protocol import Orders
 from opstage.actors.isolation.wire.segments import Blocks, close_all
 from opstage.actors.spec import ModelSpec
 from opstage.errors import LoadError
-from opstage.loader.graph.copy import ModelSource, open_graph
+from opstage.loader.graph.copy import stored_copy
 from opstage.loader.store.store import WeightLease
 
 
@@ -50,16 +50,6 @@ class Launch:
         except OSError as error:
             self.close()
             raise LoadError(f"cannot keep a copy of model {spec.name!r}: {error}") from error
-
-
-def stored_copy(source: ModelSource, weights: WeightLease) -> ModelSource:
-    """The model in files that the lease keeps. A worker packs it all for itself."""
-    with open_graph(source, weights) as graph:
-        weights.own_size = graph.weight_bytes
-        if isinstance(stored := graph.stored(), bytes):
-            return ModelSource(source.label, stored, {})
-        paths = {name: str(weights.folder / name) for name in weights.kept}
-        return ModelSource(source.label, paths[stored], paths)
 
 
 def _name_of(cls: type) -> tuple[str, str]:

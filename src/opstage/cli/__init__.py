@@ -3,7 +3,7 @@
 Each command is a module with a typer function named `command`, listed in `COMMANDS`. It
 
 - declares `ops: Ops = None` and `trust: Trust = None` from `opstage.cli.options`, and gives `load`
-  `ops=ops or []` and `trust=trusted(trust)`;
+  `ops=libraries(ops, flags, deps)` and `trust=trusted(trust)`;
 - prints through `opstage.cli.console`, which never reads text as markup, and puts long work inside
   `with progress("Loading x"):`;
 - fails by raising an `OpstageError`, `OSError` or `ValueError`, whose message `main` prints.
@@ -15,12 +15,13 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
 from typing import Annotated, NoReturn
 
 import typer
 
-from opstage.cli.console import print_error
+from opstage.cli.console import print_error, showing_warnings
 from opstage.cli.options import spread
 from opstage.errors import OpstageError
 from opstage.loader.files import remove_scratch
@@ -47,7 +48,8 @@ def invoke(argv: Sequence[str]) -> int:
     words = spread(argv) or ["--help"]
     try:
         command = typer.main.get_command(_app())
-        return int(command(words, prog_name="opstage", standalone_mode=False) or 0)
+        with nullcontext() if words[0] == "serve" else showing_warnings():  # That has a log.
+            return int(command(words, prog_name="opstage", standalone_mode=False) or 0)
     except typer.TyperException as error:
         name = f" {words[0]}" if words[0] in COMMANDS else ""
         print_error(f"{error.format_message()} (see 'opstage{name} --help')")

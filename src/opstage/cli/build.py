@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from opstage.cli.console import progress
-from opstage.cli.options import split_flags
+from opstage.cli.options import Deps, Flags, split_flags
 from opstage.loader.build.builder import build_ops, is_cached, is_source
 from opstage.loader.files import atomically
+from opstage.loader.libraries.recipe import link_flags
 
 
 def command(
@@ -20,10 +21,8 @@ def command(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Copy the library to this path."),
     ] = None,
-    flags: Annotated[
-        list[str] | None,
-        typer.Option("--flags", metavar="TEXT", help="More compiler and linker flags."),
-    ] = None,
+    flags: Flags = None,
+    deps: Deps = None,
 ) -> None:
     """Compile an op library, and print its path.
 
@@ -37,7 +36,7 @@ def command(
     if output and is_source(output):
         raise typer.BadParameter(f"{output} is named like a source", param_hint="--output")
     with progress(f"Building {', '.join(source.name for source in sources)}"):
-        library = build_ops(sources, split_flags(flags))
+        library = build_ops(sources, [*split_flags(flags), *link_flags(deps or [])])
     if output:
         with atomically(output) as file:
             shutil.copy(library, file.name)

@@ -1,5 +1,6 @@
 """What commands print. Results go to stdout; progress and errors go to stderr."""
 
+import logging
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +22,21 @@ def printable(text: str) -> str:
 
 def print_error(message: str) -> None:
     print(f"opstage: {printable(message.rstrip())}", file=sys.stderr)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_error(f"warning: {record.getMessage()}")
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Print what a Python program would find in its log."""
+    (log := logging.getLogger("opstage")).addHandler(handler := _Warnings(logging.WARNING))
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 @contextmanager

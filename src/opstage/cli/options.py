@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,11 @@ from typing import Annotated
 
 import typer
 
+from opstage.errors import LoadError
 from opstage.loader.build.builder import is_source
+from opstage.loader.libraries.bundle import read_bundle, read_file
+from opstage.loader.libraries.elf import Elf
+from opstage.loader.libraries.recipe import Library
 from opstage.options import Precision
 
 _ALL = "all"
@@ -18,6 +23,16 @@ Ops = Annotated[
         "--ops",
         metavar="LIB...",
         help="Op libraries (.so), or C or C++ sources to build. May be repeated.",
+    ),
+]
+Flags = Annotated[
+    list[str] | None,
+    typer.Option("--flags", metavar="TEXT", help="Compiler and linker flags for the sources."),
+]
+Deps = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--deps", metavar="LIB", help="A shared library that the ops need. May be repeated."
     ),
 ]
 Trust = Annotated[
@@ -44,6 +59,37 @@ def split_flags(texts: Iterable[str] | None) -> list[str]:
         return [word for text in texts or () for word in shlex.split(text)]
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--flags") from None
+
+
+def libraries(
+    ops: list[str] | None, flags: list[str] | None, deps: list[str] | None
+) -> list[Library]:
+    """What `--ops`, `--flags` and `--deps` mean as `ops=`."""
+    paths, words = ops or [], split_flags(flags)
+    if words and not any(map(is_source, paths)):
+        raise typer.BadParameter("--ops lists no source to build", param_hint="--flags")
+    found = [
+        Library(path, deps or [], flags=words) if is_source(path) else _with_deps(path, deps or [])
+        for path in paths
+    ]
+    for unused in set(deps or []).difference(*(library.deps for library in found)):
+        raise LoadError(f"no library of --ops needs {unused}; drop it from --deps")
+    return found
+
+
+def _with_deps(path: str, deps: list[str]) -> Library:
+    """The library, with those of `deps` that it needs."""
+    if not deps:
+        return Library(path, deps)
+    names = {dep: {os.path.basename(dep), Elf(read_file(dep, dep), dep).soname} for dep in deps}
+    library = Library(path)
+    while True:
+        elves = (Elf(part.data, part.name) for part in read_bundle(library).parts)
+        needed = {os.path.basename(name) for elf in elves for name in elf.needed}
+        more = [dep for dep in names if names[dep] & needed and dep not in library.deps]
+        if not more:
+            return library
+        library = Library(path, [*library.deps, *more])
 
 
 def spread(words: Iterable[str]) -> list[str]:

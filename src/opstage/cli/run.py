@@ -7,7 +7,7 @@ import anyio
 import typer
 
 from opstage.cli.console import progress
-from opstage.cli.options import Lower, Ops, Trust, trusted
+from opstage.cli.options import Deps, Flags, Lower, Ops, Trust, libraries, trusted
 from opstage.cli.tensors import SUFFIXES, name_inputs, read_inputs, to_json, write_outputs
 from opstage.runtime import open_runtime
 from opstage.values import Outputs
@@ -26,6 +26,8 @@ def command(
         ),
     ] = None,
     ops: Ops = None,
+    flags: Flags = None,
+    deps: Deps = None,
     trust: Trust = None,
     precision: Lower = None,
     output: Annotated[
@@ -49,13 +51,13 @@ def command(
     """
     if output and output.suffix.lower() not in SUFFIXES:
         raise typer.BadParameter(f"{output} must end in .npz, .npy or .json", param_hint="--output")
-    given = read_inputs(inputs or ())
+    given, listed = read_inputs(inputs or ()), libraries(ops, flags, deps)
 
     async def run() -> Outputs:
         with progress(f"Loading {model}") as describe:
             async with open_runtime() as runtime:
                 loaded = await runtime.load(
-                    model, ops=ops or [], trust=trusted(trust), precision=precision
+                    model, ops=listed, trust=trusted(trust), precision=precision
                 )
                 describe(f"Running {model}")
                 return await loaded.run(name_inputs(given, loaded.inputs), outputs=only)

@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from opstage.cli.console import print_error, printable, progress
-from opstage.cli.options import split_flags
+from opstage.cli.options import Deps, Flags, split_flags
+from opstage.loader.build.builder import find_source
+from opstage.loader.libraries.recipe import Library
 from opstage.loader.static.kernels import MAX_KERNELS
 from opstage.loader.static.profile import read_profile
-from opstage.loader.static.specialize import specialize
+from opstage.loader.static.specialize import TOP, make_kernels
 
 
 def command(
@@ -22,19 +24,18 @@ def command(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="Where to put the kernels.")
     ],
-    flags: Annotated[
-        list[str] | None,
-        typer.Option("--flags", metavar="TEXT", help="The flags that the library was built with."),
-    ] = None,
+    flags: Flags = None,
+    deps: Deps = None,
     top: Annotated[
         int,
         typer.Option(
             "--top", metavar="N", min=1, max=MAX_KERNELS, help="The most kernels to compile."
         ),
-    ] = 16,
+    ] = TOP,
 ) -> None:
     """Compile an op again for its most frequent shapes, and for this CPU.
 
+    Give the --flags and --deps that the library was built with.
     `await runtime.reselect_static_kernels(DIR)` then puts the kernels to work.
 
     \b
@@ -42,8 +43,10 @@ def command(
       opstage specialize conv.cpp --profile shapes.json -o kernels
     """
     words, recorded = split_flags(flags), read_profile(profile)
+    for source in sources:
+        find_source(source)
     with progress(f"Specializing {', '.join(sources)}"):
-        outcome = specialize(sources, recorded, output, words, top)
+        outcome = make_kernels(Library(sources, deps or [], flags=words), recorded, output, top)
     for sample, path in outcome.kernels:
         print(printable(f"{path}: {sample}, seen {sample.count:,} times"))
     for warning in outcome.warnings:

@@ -14,13 +14,14 @@ from opstage.actors.options import LoadOptions
 from opstage.errors import LoadError
 from opstage.loader.files import open_reader
 from opstage.loader.hub import is_address
-from opstage.loader.libraries.bundle import Library
+from opstage.loader.libraries.recipe import Library
 
 MAX_SIZE = 1 << 20
 
 
 class _Library(msgspec.Struct):
-    path: str
+    path: str | list[str]
+    flags: list[str] = []
     deps: list[str] = []
     keep_loaded: bool = False
     in_place: bool = False
@@ -105,10 +106,12 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
 
 def _library(entry: str | dict[str, Any], folder: Path) -> Library:
     given = _Library(entry) if isinstance(entry, str) else _convert(entry, _Library, "ops")
-    if "\0" in "".join([given.path, *given.deps]):
+    names = [given.path] if isinstance(given.path, str) else given.path
+    if "\0" in "".join([*names, *given.deps, *given.flags]):
         raise ValueError("a path in ops has a NUL character")
-    deps = [str(folder / dep) for dep in given.deps]
-    return Library(str(folder / given.path), deps, given.keep_loaded, given.in_place)
+    paths, deps = ([str(folder / name) for name in each] for each in (names, given.deps))
+    path, cwd = paths[0] if len(paths) == 1 else paths, str(folder) if given.flags else None
+    return Library(path, deps, given.keep_loaded, given.in_place, given.flags, cwd)
 
 
 def _dotted(table: dict[str, Any]) -> dict[str, Any]:

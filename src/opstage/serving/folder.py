@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,9 +12,12 @@ import anyio.to_thread
 import msgspec
 
 from opstage.errors import LoadError, OpstageError
+from opstage.loader.build.compilers import BuildError
+from opstage.loader.files import Stamp, stamp_at
 from opstage.loader.graph.copy import ModelSource, external_files
 from opstage.loader.hub import is_address
 from opstage.loader.libraries.bundle import read_bundle
+from opstage.loader.libraries.recipe import listed_paths
 from opstage.loader.packages.package import is_package
 from opstage.runtime import Runtime
 from opstage.serving.config import Config, names_a_model, read_config
@@ -22,8 +25,7 @@ from opstage.text import readable
 
 SUFFIXES = (".onnx", ".opstage")
 
-_Stamp = tuple[int, int, int, int] | None
-_Stamps = dict[str, _Stamp]
+_Stamps = dict[str, Stamp]
 
 log = logging.getLogger("opstage.serving")
 
@@ -100,7 +102,10 @@ class Folder:
             self.problems.pop(name, None)
 
     async def watch(self, interval: float = 0.5) -> None:
-        """Until cancelled, act on each change once the files have been still for `interval`."""
+        """Until cancelled, act on each change once the files have been still for `interval`.
+
+        Polling follows links, and works on network and container mounts, where inotify does not.
+        """
         before: dict[str, _Stamps] = {}
         async with anyio.create_task_group() as group:
             while True:
@@ -138,7 +143,9 @@ class Folder:
     def _look(self, tried: dict[str, _Stamps]) -> tuple[set[str], dict[str, _Stamps]]:
         """The models that are in the folder, and the stamps of those and of the ones that were."""
         present = {name: _own_files(self.path, name) for name in self._names()}
-        stamps = {name: {p: _stamp(p) for p in files} for name, files in (present | tried).items()}
+        stamps = {
+            name: {p: stamp_at(p) for p in files} for name, files in (present | tried).items()
+        }
         return {name for name in present if any(stamps[name].values())}, stamps
 
 
@@ -154,7 +161,7 @@ class _Reading:
 
     def read(self, lazy: bool) -> tuple[str, Config]:
         *sources, toml = own = _own_files(self._folder, self._name)
-        self.stamps = {path: _stamp(path) for path in own}
+        self.stamps = {path: stamp_at(path) for path in own}
         for path in own:
             self._note(path)
         source, *others = [path for path in sources if os.path.lexists(path)] or sources[:1]
@@ -172,13 +179,22 @@ class _Reading:
                 )
             self._note(source := config.model)
         for library in config.options.libraries:
-            for listed in (library.path, *library.deps):
-                self._note(os.fsdecode(listed))
+            for listed in listed_paths(library):
+                self._note(listed)
         if not (is_address(source) or is_package(source)):
             external_files(ModelSource(source, source), self._note)
         for library in config.options.libraries:
-            read_bundle(library, self._note)
+            try:
+                read_bundle(library, self._note, lambda build: self._watch(build.inputs))
+            except BuildError as error:
+                self._watch(error.inputs)
+                raise
         return source, config
+
+    def _watch(self, paths: Iterable[str]) -> None:
+        """A source may include any header, so even a confined load reads them where they are."""
+        for path in paths:
+            self.stamps.setdefault(path, stamp_at(path))
 
     def _note(self, path: str) -> None:
         if is_address(path) and self._confined:
@@ -187,7 +203,7 @@ class _Reading:
                 f"model {self._name!r} comes from the hub, and a load over HTTP reads only the "
                 "served folder; use --watch, or copy the file in"
             )
-        self.stamps.setdefault(path, _stamp(path))
+        self.stamps.setdefault(path, stamp_at(path))
         if not (self._confined and os.path.lexists(path)):
             return
         if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._folder)):
@@ -200,12 +216,3 @@ class _Reading:
 
 def _own_files(folder: Path, name: str) -> list[str]:
     return [f"{folder / name}{suffix}" for suffix in (*SUFFIXES, ".toml")]
-
-
-def _stamp(path: str) -> _Stamp:
-    """Polling follows links, and works on network and container mounts, where inotify does not."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

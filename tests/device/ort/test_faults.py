@@ -6,8 +6,9 @@ import pytest
 
 from opstage import _core
 from opstage.device.ort.sessions import SessionMaker, open_environment
-from opstage.loader.libraries.bundle import Library, read_bundle
+from opstage.loader.libraries.bundle import read_bundle
 from opstage.loader.libraries.library import open_library
+from opstage.loader.libraries.recipe import Library
 from opstage.options import SessionOptions
 from tests.ops.compiled import ort_library
 from tests.support import NEG, model_of

@@ -1,4 +1,5 @@
 import ctypes
+import logging
 import os
 import shutil
 import subprocess
@@ -179,3 +180,18 @@ def test_the_headers_are_on_the_include_path():
 def test_sources_are_known_by_suffix():
     given = ["a.c", Path("a.cpp"), "a.so", b"a.c", 3]
     assert [is_source(path) for path in given] == [True, True, False, False, False]
+
+
+def test_warnings_are_logged_from_the_cache_too(compiles, caplog):
+    write("op.c", "int answer(void) { int idle; return 1; }")
+    for _ in range(2):
+        build_ops("op.c")
+    assert (compiles(), ["idle" in message for message in caplog.messages]) == (1, [True, True])
+
+
+def test_warnings_are_printed_if_logging_is_not_set_up(monkeypatch, capsys):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    build_ops("op.c")
+    assert capsys.readouterr().err == ""
+    build_ops(write("op.c", "int answer(void) { int idle; return 1; }"))
+    assert "idle" in capsys.readouterr().err

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from opstage.loader.build.builder import build_ops
-from opstage.loader.libraries.bundle import Bundle, Library, read_bundle
+from opstage.loader.libraries.bundle import Bundle, read_bundle
 from opstage.loader.libraries.library import open_library
+from opstage.loader.libraries.recipe import Library
 
 ORIGIN = "-Wl,-rpath,$ORIGIN"
 _serials = itertools.count()

@@ -7,8 +7,9 @@ import pytest
 
 from opstage.errors import LoadError
 from opstage.loader.libraries import bundle as bundles
-from opstage.loader.libraries.bundle import Bundle, Library, OpNote, make_bundle
+from opstage.loader.libraries.bundle import Bundle, OpNote, make_bundle
 from opstage.loader.libraries.library import open_library
+from opstage.loader.libraries.recipe import Library
 from tests.loader.libraries.samples import (
     ORIGIN,
     answering,

@@ -99,7 +99,8 @@ def test_a_dependency_from_elsewhere_is_packed_or_warned_of(tmp_path, capfd, cap
         return status, sorted(len(each.parts) for each in read_manifest(tmp_path / "p").libraries)
 
     assert pack() == (0, [1, 1])
-    assert "needs 'libelsewhere.so', which the package does not hold" in caplog.text
+    for said in caplog.text, capfd.readouterr().err:
+        assert "needs 'libelsewhere.so', which the package does not hold" in said
     assert (pack("--deps", dep), caplog.text) == ((0, [1, 2]), "")
     assert pack("--deps", dep, "--deps", helper(7))[0] == 1
     assert "no library of --ops needs" in capfd.readouterr().err
