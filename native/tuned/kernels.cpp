@@ -12,8 +12,7 @@
 namespace opstage::tuned {
 namespace {
 
-constexpr size_t kPanel = kLanes * kTileVectors;
-constexpr size_t kTileRows = 6;
+constexpr size_t kPanel = kLanes * kTileVectors, kTileRows = 6;
 // Heads are often only 32 wide, and queries few, so attention has panels of two vectors on any set.
 constexpr size_t kHeadPanel = 2 * kLanes;
 // The CPU's own prefetcher stops at the end of each page of a mapped file.
@@ -43,6 +42,11 @@ OPSTAGE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floa
 // The integers nearest to `x * factor + offset`, where `offset` is one itself.
 OPSTAGE_INLINE Ints nearest(Floats x, float factor, float offset = 0) {
   return Ints(Bits(multiply_add(x, all(factor), all(kRounder + offset))) - Bits(all(kRounder)));
+}
+
+// The place may be past the end of anything.
+OPSTAGE_INLINE void prefetch(const void* base, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(base) + offset));
 }
 
 enum class Fold { sum, largest };
@@ -83,40 +87,71 @@ OPSTAGE_INLINE void write(float* row, size_t at, size_t size, Floats x) {
   if (at < size) store_few(row + at, size - at, x);
 }
 
-// 2 to the power of x, for x up to 128, to within 2e-7. It is exactly 0 below -126.5.
-OPSTAGE_INLINE Floats power_of_two(Floats x) {
-  x = larger(all(-127.f), x);
-  const Floats biased = x + (kRounder + 127), fraction = x - (biased - (kRounder + 127));
-  Floats sum = multiply_add(fraction, all(1.3264727e-3f), all(9.6715126e-3f));
-  sum = multiply_add(sum, fraction, all(5.5507337e-2f));
-  sum = multiply_add(sum, fraction, all(2.4022242e-1f));
-  sum = multiply_add(sum, fraction, all(6.9314698e-1f));
-  return multiply_add(sum, fraction, all(1.f)) * Floats(Bits(biased) << 23);
+// A polynomial is one long chain of dependent steps, so these take several vectors at once, and
+// the CPU always has another step to start.
+#define OPSTAGE_EACH(i) OPSTAGE_UNROLL for (size_t i = 0; i < kCount; ++i)
+
+template <size_t kCount, class... Rest>
+OPSTAGE_INLINE void polynomial(Floats (&sums)[kCount], const Floats (&x)[kCount], float highest,
+                               Rest... rest) {
+  OPSTAGE_EACH(i) sums[i] = all(highest);
+  OPSTAGE_UNROLL
+  for (const float next[] = {rest...}; float each : next) {
+    OPSTAGE_EACH(i) sums[i] = multiply_add(sums[i], x[i], all(each));
+  }
 }
 
-template <Activation activation>
-OPSTAGE_INLINE Floats activate(Floats x, float alpha) {
-  if constexpr (activation == Activation::relu) {
-    return larger(Floats{}, x);
-  } else if constexpr (activation == Activation::gelu) {
-    // Abramowitz and Stegun 7.1.28, scaled so that the normal tail beyond t is 1 / sum^16.
-    const Floats t = smaller(magnitude(x), all(12.f));
-    Floats sum = multiply_add(t, all(5.6212997e-6f), all(5.1055209e-5f));
-    sum = multiply_add(sum, t, all(3.9686137e-5f));
-    sum = multiply_add(sum, t, all(3.4227392e-3f));
-    sum = multiply_add(sum, t, all(2.2076998e-2f));
-    sum = multiply_add(sum, t, all(5.2075163e-2f));
-    sum = multiply_add(sum, t, all(1.0442738f));
-    sum *= sum, sum *= sum, sum *= sum, sum *= sum;
-    return larger(Floats{}, x) - t / sum;
-  } else if constexpr (activation == Activation::gelu_tanh) {
-    constexpr float kSlope = -2 * 0.79788456f * kLog2e;
-    const Floats exponent = x * multiply_add(x * x, all(0.044715f * kSlope), all(kSlope));
-    return x / (1.f + power_of_two(smaller(all(128.f), exponent)));
-  } else if constexpr (activation == Activation::silu) {
-    return x / (1.f + power_of_two(smaller(all(128.f), x * (-alpha * kLog2e))));
+// Replaces x, which is at most 88.8, by e to its power: to within 3e-7, or roughly to within 1e-4.
+// It is exactly 0 below -87.7.
+template <bool kRoughly = false, size_t kCount>
+OPSTAGE_INLINE void exponentiate(Floats (&x)[kCount]) {
+  Floats biased[kCount], sums[kCount];
+  OPSTAGE_EACH(i) x[i] = larger(all(-88.f), x[i]);
+  OPSTAGE_EACH(i) biased[i] = multiply_add(x[i], all(kLog2e), all(kRounder + 127));
+  OPSTAGE_EACH(i) x[i] = multiply_add(x[i], all(kLog2e), (kRounder + 127) - biased[i]);
+  if constexpr (kRoughly) {
+    polynomial(sums, x, 5.500893e-2f, 2.4221096e-1f, 6.9328293e-1f, 1.f);
   } else {
-    return x;
+    polynomial(sums, x, 1.3264727e-3f, 9.6715126e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f,
+               1.f);
+  }
+  OPSTAGE_EACH(i) x[i] = sums[i] * Floats(Bits(biased[i]) << 23);
+}
+
+constexpr size_t kActivatedAtOnce = 4;
+
+// In place, on at least `size` numbers: there must be whole groups of kActivatedAtOnce vectors.
+template <Activation activation>
+void activate(float* numbers, size_t size, float alpha) {
+  constexpr size_t kCount = kActivatedAtOnce;
+  for (float* at = numbers; at < numbers + size; at += kCount * kLanes) {
+    auto x = [at](size_t i) { return load(at + i * kLanes); };
+    Floats y[kCount];
+    if constexpr (activation == Activation::relu) {
+      OPSTAGE_EACH(i) y[i] = larger(Floats{}, x(i));
+    } else if constexpr (activation == Activation::gelu) {
+      // Abramowitz and Stegun 7.1.28, scaled so that the normal tail beyond t is 1 / y^16.
+      Floats t[kCount];
+      OPSTAGE_EACH(i) t[i] = smaller(magnitude(x(i)), all(12.f));
+      polynomial(y, t, 5.6212997e-6f, 5.1055209e-5f, 3.9686137e-5f, 3.4227392e-3f, 2.2076998e-2f,
+                 5.2075163e-2f, 1.0442738f);
+      OPSTAGE_UNROLL
+      for (int squarings = 0; squarings < 4; ++squarings) {
+        OPSTAGE_EACH(i) y[i] *= y[i];
+      }
+      OPSTAGE_EACH(i) y[i] = larger(Floats{}, x(i)) - t[i] / y[i];
+    } else {  // Both of the others are x times a sigmoid.
+      constexpr float kSlope = -2 * 0.79788456f;
+      OPSTAGE_EACH(i) {
+        const Floats slope = activation == Activation::silu
+                                 ? all(-alpha)
+                                 : multiply_add(x(i) * x(i), all(0.044715f * kSlope), all(kSlope));
+        y[i] = smaller(all(88.8f), x(i) * slope);
+      }
+      exponentiate(y);
+      OPSTAGE_EACH(i) y[i] = x(i) / (1.f + y[i]);
+    }
+    OPSTAGE_EACH(i) store(at + i * kLanes, y[i]);
   }
 }
 
@@ -335,7 +370,7 @@ __attribute__((noinline)) void sum_tile(const Tile& tile) {
   do {
     OPSTAGE_UNROLL
     for (size_t line = 0; line < kTurnBytes; line += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(panel) + line + kPrefetchBytes));
+      prefetch(panel, line + kPrefetchBytes);
     }
     OPSTAGE_UNROLL
     for (int step = 0; step < Way::kRun; ++step) {
@@ -382,11 +417,11 @@ __attribute__((noinline)) void sum_tile(const Tile& tile) {
 // Sums any number of rows, in tiles of nearly equal height.
 template <class Way, int kVectors>
 void sum_rows(Tile tile, size_t count) {
-  static constexpr void (*kTiles[kTileRows])(const Tile&) = {
+  static constexpr void (*kTiles[])(const Tile&) = {
       sum_tile<Way, 1, kVectors>, sum_tile<Way, 2, kVectors>, sum_tile<Way, 3, kVectors>,
-      sum_tile<Way, 4, kVectors>, sum_tile<Way, 5, kVectors>, sum_tile<Way, 6, kVectors>};
-  while (count) {
-    const size_t rows = count <= kTileRows ? count : smaller(kTileRows, (count + 1) / 2);
+      sum_tile<Way, 4, kVectors>, sum_tile<Way, 5, kVectors>, sum_tile<Way, kTileRows, kVectors>};
+  for (size_t tiles = (count + kTileRows - 1) / kTileRows; tiles; --tiles) {
+    const size_t rows = (count + tiles - 1) / tiles;
     kTiles[rows - 1](tile);
     tile.rows += rows * tile.row_bytes, tile.sums += rows * tile.sums_stride, count -= rows;
   }
@@ -394,86 +429,86 @@ void sum_rows(Tile tile, size_t count) {
 
 // Products
 
-// Turns a panel's sums into results, in place.
-template <Activation activation>
-void activate_panel(const Product& product, float* sums, size_t count) {
-  const float alpha = product.alpha;
-  if (!product.weight->gated) {
-    for (float* x = sums; x != sums + count * kPanel; x += 2 * kLanes) {
-      store(x, activate<activation>(load(x), alpha));
-      store(x + kLanes, activate<activation>(load(x + kLanes), alpha));
-    }
-    return;
+// Scales a panel's sums and adds its biases. Each half of a row has a place of its own.
+template <bool kIntegers>
+void scale_sums(const Tile& tile, size_t count, const char* tail, float* first_half,
+                float* second_half, size_t stride) {
+  constexpr size_t kCount = kTileVectors;
+  Floats scales[kCount], totals[kCount], biases[kCount];
+  OPSTAGE_EACH(v) {
+    scales[v] = load(tail + v * sizeof(Floats));
+    totals[v] = load(tail + (kCount + v) * sizeof(Floats));
+    biases[v] = load(tail + (2 * kCount + v) * sizeof(Floats));
   }
-  for (float* row = sums; row != sums + count * kPanel; row += kPanel) {
-    for (float* x = row; x != row + kPanel / 2; x += kLanes) {
-      store(x, activate<activation>(load(x), alpha) * load(x + kPanel / 2));
+  const char* header = tile.rows - sizeof(RowHeader);
+  const size_t row_bytes = tile.row_bytes;
+  for (const float *sums = tile.sums, *end = sums + count * kPanel; sums != end; sums += kPanel) {
+    Floats x[kCount];
+    if constexpr (kIntegers) {
+      const Floats scale = all(load<float>(header + offsetof(RowHeader, scale)));
+      const Floats zero = all(load<float>(header + offsetof(RowHeader, zero)));
+      OPSTAGE_EACH(v)
+      x[v] = multiply_add(zero, totals[v], to_floats(load<Ints>(sums + v * kLanes)));
+      OPSTAGE_EACH(v) x[v] = multiply_add(x[v] * scales[v], scale, biases[v]);
+    } else {
+      OPSTAGE_EACH(v) x[v] = load(sums + v * kLanes) + biases[v];
+    }
+    OPSTAGE_EACH(v)
+    store((v < kCount / 2 ? first_half : second_half) + v % (kCount / 2) * kLanes, x[v]);
+    header += row_bytes, first_half += stride, second_half += stride;
+  }
+}
+
+// Copies `columns` of each row of `from`, multiplied by those of `factors` if it is gated.
+template <bool kGated>
+void write_rows(const float* from, const float* factors, size_t count, float* out, size_t stride,
+                size_t columns) {
+  constexpr size_t kCount = kTileVectors / (kGated ? 2 : 1), kWidth = kCount * kLanes;
+  for (size_t at = 0; at < count * kWidth; at += kWidth, out += stride) {
+    OPSTAGE_EACH(v) {
+      const Floats x = load(from + at + v * kLanes);
+      write(out, v * kLanes, columns, kGated ? x * load(factors + at + v * kLanes) : x);
     }
   }
 }
 
 void multiply(const Product& product) {
-  constexpr size_t kRowsAtOnce = 12 * kTileRows;
   static constexpr void (*kSums[])(Tile, size_t) = {
       sum_rows<Int8, kTileVectors>, sum_rows<Int8Wide, kTileVectors>, sum_rows<Bf16, kTileVectors>,
       sum_rows<Float32, kTileVectors>};
-  static constexpr void (*kActivations[])(const Product&, float*, size_t) = {
-      activate_panel<Activation::none>, activate_panel<Activation::relu>,
-      activate_panel<Activation::gelu>, activate_panel<Activation::gelu_tanh>,
-      activate_panel<Activation::silu>};
+  static constexpr void (*kActivations[])(float*, size_t, float) = {
+      nullptr, activate<Activation::relu>, activate<Activation::gelu>,
+      activate<Activation::gelu_tanh>, activate<Activation::silu>};
   const Weight& weight = *product.weight;
   const bool integers = weight.format == Format::int8 || weight.format == Format::int8_wide;
-  const bool plain = product.activation == Activation::none && !weight.gated;
-  const size_t width = weight.gated ? kPanel / 2 : kPanel, outputs = weight.outputs;
-  const size_t row_bytes = product.row_bytes, out_stride = product.out_stride;
-  alignas(64) float sums[kRowsAtOnce * kPanel];
-  for (size_t first = 0; first < product.row_count; first += kRowsAtOnce) {
-    const size_t count = smaller(kRowsAtOnce, product.row_count - first);
-    const char* rows = product.rows + first * row_bytes;
-    for (size_t index = product.first_panel; index < product.end_panel; ++index) {
-      const char* panel = weight.data + index * weight.panel_bytes;
-      kSums[size_t(weight.format)](
-          {rows + sizeof(RowHeader), row_bytes, panel, weight.depth, sums, kPanel}, count);
-      if (!product.out) continue;
-      float* out = product.out + first * out_stride + index * width;
-      const size_t columns = smaller(width, outputs - index * width);
-      const bool direct = plain && columns == kPanel;
-      const auto* tail = reinterpret_cast<const Floats*>(panel + weight.panel_bytes);
-      Floats scales[kTileVectors], totals[kTileVectors], biases[kTileVectors];
-      OPSTAGE_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
-        scales[v] = load(reinterpret_cast<const char*>(tail) - (3 * kTileVectors - v) * 4 * kLanes);
-        totals[v] = load(reinterpret_cast<const char*>(tail) - (2 * kTileVectors - v) * 4 * kLanes);
-        biases[v] = load(reinterpret_cast<const char*>(tail) - (kTileVectors - v) * 4 * kLanes);
-      }
-      for (size_t r = 0; r < count; ++r) {
-        const float* from = sums + r * kPanel;
-        float* to = direct ? out + r * out_stride : sums + r * kPanel;
-        if (integers) {
-          const auto& header = *reinterpret_cast<const RowHeader*>(rows + r * row_bytes);
-          const Floats scale = all(header.scale), zero = all(header.zero);
-          OPSTAGE_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) {
-            const Floats sum =
-                multiply_add(zero, totals[v], to_floats(load<Ints>(from + v * kLanes)));
-            store(to + v * kLanes, multiply_add(sum * scales[v], scale, biases[v]));
-          }
-        } else {
-          OPSTAGE_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) {
-            store(to + v * kLanes, load(from + v * kLanes) + biases[v]);
-          }
-        }
-      }
-      if (direct) continue;
-      if (!plain) kActivations[size_t(product.activation)](product, sums, count);
-      for (size_t r = 0; r < count; ++r) {
-        OPSTAGE_UNROLL
-        for (size_t i = 0; i < kPanel; i += kLanes) {
-          write(out + r * out_stride, i, columns, load(sums + r * kPanel + i));
-        }
-      }
+  const auto scale = integers ? scale_sums<true> : scale_sums<false>;
+  const auto activation = kActivations[size_t(product.activation)];
+  const size_t width = weight.gated ? kPanel / 2 : kPanel, count = product.row_count;
+  alignas(64) float sums[kMostRows * kPanel + kActivatedAtOnce * kLanes],
+      ups[kMostRows * kPanel / 2];
+  for (size_t index = product.first_panel; index < product.end_panel; ++index) {
+    const Tile tile{product.rows + sizeof(RowHeader),
+                    product.row_bytes,
+                    weight.data + index * weight.panel_bytes,
+                    weight.depth,
+                    sums,
+                    kPanel};
+    kSums[size_t(weight.format)](tile, count);
+    if (!product.out) continue;
+    const char* tail = tile.panel + weight.panel_bytes - 3 * kPanel * sizeof(float);
+    float* out = product.out + index * width;
+    const size_t columns = smaller(width, weight.outputs - index * width);
+    if (!activation && columns == kPanel) {
+      scale(tile, count, tail, out, out + kPanel / 2, product.out_stride);
+      continue;
     }
+    scale(tile, count, tail, sums, weight.gated ? ups : sums + kPanel / 2, width);
+    if (activation) {
+      __builtin_memset(sums + count * width, 0, kActivatedAtOnce * sizeof(Floats));
+      activation(sums, count * width, product.alpha);
+    }
+    (weight.gated ? write_rows<true> : write_rows<false>)(sums, ups, count, out, product.out_stride,
+                                                          columns);
   }
 }
 
@@ -519,6 +554,13 @@ OPSTAGE_INLINE float step_for(const float* row, size_t size, float limit) {
   return range.symmetric_step(limit);
 }
 
+// A head's rows lie too far apart for the CPU to see what comes next.
+OPSTAGE_INLINE void prefetch_later_row(const Head& head, const float* row) {
+  constexpr size_t kRowsAhead = 8;
+  for (size_t i = 0; i < 4 * head.size; i += kCacheLine)
+    prefetch(row, 4 * kRowsAhead * head.stride + i);
+}
+
 void pack_head(const Head& head, char* spare) {
   const HeadLayout layout(head.key_count, head.size);
   const size_t size = head.size, steps = head.int16 ? (size + 1) / 2 : size;
@@ -530,6 +572,7 @@ void pack_head(const Head& head, char* spare) {
   __builtin_memset(value_scales + last, 0, 4 * kHeadPanel);
   for (size_t key = 0; key < head.key_count; ++key) {
     const float *row = head.keys + key * head.stride, *value = head.values + key * head.stride;
+    prefetch_later_row(head, row), prefetch_later_row(head, value);
     const char* words = reinterpret_cast<const char*>(row);
     if (head.int16) {
       round_to_shorts(row, size, key_scales[key] = step_for(row, size, largest), spare);
@@ -594,15 +637,26 @@ float soften(const Head& head, const HeadLayout& layout, float* row, size_t padd
   const bool empty = highest == -kInfinity && head.zero_if_all_masked;
   if (empty) highest = 0;
   Floats total{}, weighted{}, heaviest{};
-  for (size_t i = 0; i < padded; i += kLanes) {
-    const Floats power = power_of_two((load(row + i) - highest) * kLog2e);
-    total += power;
-    store(row + i, power);
-    if constexpr (kInt16) {
-      const Floats weight = power * load(value_scales + i);
-      weighted += weight, heaviest = larger(weight, heaviest);
+  // Lanes are summed in the order of the keys, however many vectors are taken at once.
+  auto raise = [&]<size_t kCount>(size_t at) __attribute__((always_inline)) {
+    Floats x[kCount];
+    OPSTAGE_EACH(v) x[v] = load(row + at + v * kLanes) - highest;
+    exponentiate<kInt16>(x);
+    OPSTAGE_EACH(v) store(row + at + v * kLanes, x[v]);
+    OPSTAGE_UNROLL
+    for (size_t v = 0; v < kCount; v += 2, at += kHeadPanel) {
+      total += x[v] + x[v + 1];
+      if constexpr (kInt16) {
+        const Floats a = x[v] * load(value_scales + at),
+                     b = x[v + 1] * load(value_scales + at + kLanes);
+        weighted += a + b, heaviest = larger(larger(a, b), heaviest);
+      }
     }
-  }
+  };
+  size_t done = 0;
+  for (; done + 2 * kHeadPanel <= padded; done += 2 * kHeadPanel)
+    raise.template operator()<4>(done);
+  if (done < padded) raise.template operator()<2>(done);
   const float share = empty ? 0 : 1 / across<Fold::sum>(total);
   for (size_t i = 0, keys = head.key_count; probabilities && i < keys; i += kLanes) {
     write(probabilities, i, keys, read(row, i, padded) * share);
@@ -637,6 +691,7 @@ void attend_as(const Head& head, size_t first, size_t count, char* spare) {
     const float largest = layout.largest();
     for (size_t r = 0; r < count; ++r) {
       const float* query = head.queries + (first + r) * head.stride;
+      prefetch_later_row(head, query);
       factors[r] = step_for(query, size, largest);
       round_to_shorts(query, size, factors[r], reinterpret_cast<char*>(sums + r * layout.size));
     }

@@ -14,6 +14,9 @@ enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
 // A weight's rows are padded to a multiple of this, and rows in scratch to a multiple of that.
 constexpr size_t kDepthStep = 16, kRowStep = 64;
+// The rows of one Product. Few enough that what lies between the steps of an op stays in the
+// second-level cache, and enough to hide the loading of each weight.
+constexpr size_t kMostRows = 60;
 // The queries that `attend` takes at once. Their scores stay in the second-level cache.
 constexpr size_t kQueryBlock = 24;
 

@@ -11,9 +11,6 @@
 namespace opstage::tuned {
 namespace {
 
-// The rows that go through a whole op together. What lies between its steps then stays in the
-// second-level cache, and each weight is still used often enough to hide its loading.
-constexpr size_t kBlockRows = 48;
 // With fewer blocks than this for each thread, the threads share each step instead.
 constexpr size_t kBlocksAThread = 4;
 // The work that is worth waking a thread for, and that is worth claiming, in multiply-adds.
@@ -125,7 +122,7 @@ void multiply(Member& member, const float* in, size_t in_stride, const Norm& nor
   share_rows(member, rows, [&](size_t row) {
     weight.kernels->prepare(weight, norm, in + row * in_stride, prepared + row * bytes, spare);
   });
-  const size_t blocks = pieces(rows, kBlockRows), block = pieces(rows, blocks);
+  const size_t blocks = pieces(rows, kMostRows), block = pieces(rows, blocks);
   const size_t work = work_of(weight, block);
   const size_t wanted = member.is_alone() ? 1 : std::clamp<size_t>(work / kWorkATask, 1, 64);
   const size_t panels = pieces(weight.panels, wanted), across = pieces(weight.panels, panels);
@@ -235,7 +232,7 @@ void run(const Linear& linear, Host& host) {
   // Attention needs whole sequences.
   const size_t unit = linear.attention ? linear.attention->query_count : 1;
   const size_t units = linear.rows / unit;
-  const size_t wanted = std::min(units, pieces(linear.rows, kBlockRows));
+  const size_t wanted = std::min(units, pieces(linear.rows, kMostRows));
   const bool together = threads > 1 && wanted < kBlocksAThread * threads;
   const size_t rows = together ? linear.rows : pieces(units, wanted) * unit;
   const Block block(linear, rows);
@@ -264,11 +261,15 @@ double product_rate(const Weight& weight, size_t rows, double seconds) {
   }
   // The clock is slow to read, so it is read about a hundred times.
   const size_t turn = 1 + size_t(seconds * 1e9 / work_of(weight, rows));
+  const size_t block = pieces(rows, pieces(rows, kMostRows));
   const double start = cpu_seconds();
   double products = 0, took = 0;
   do {
     for (size_t i = 0; i < turn; ++i) {
-      weight.kernels->multiply({&weight, prepared, rows, bytes, 0, weight.panels});
+      for (size_t first = 0; first < rows; first += block) {
+        weight.kernels->multiply({&weight, prepared + first * bytes, std::min(block, rows - first),
+                                  bytes, 0, weight.panels});
+      }
     }
     products += turn, took = cpu_seconds() - start;
   } while (took < seconds);

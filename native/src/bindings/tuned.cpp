@@ -41,6 +41,7 @@ double product_rate(const std::string& format_name, const std::string& set_name,
                     size_t inputs, size_t outputs, double seconds) {
   const tuned::Format format = tuned::format_named(format_name);
   const tuned::InstructionSet& set = tuned::instruction_set(set_name);
+  if (!rows) throw std::invalid_argument("a product needs at least one row");
   return without_gil([&] {
     std::vector<float> numbers(inputs + outputs);
     for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = float(i % 29) / 13 - 1;

@@ -17,6 +17,9 @@ constexpr int kTileVectors = 2;  // Six rows of two fill 12 of the 16 registers.
 namespace opstage::tuned {
 namespace {
 
+OPSTAGE_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+OPSTAGE_INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
 OPSTAGE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }

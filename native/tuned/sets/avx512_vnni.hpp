@@ -17,6 +17,10 @@ constexpr int kTileVectors = 4;  // Six rows of four fill 24 of the 32 registers
 namespace opstage::tuned {
 namespace {
 
+// The forms with no mask draw a false warning from GCC 12, and give the same instructions.
+OPSTAGE_INLINE Floats larger(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, a, b); }
+OPSTAGE_INLINE Floats smaller(Floats a, Floats b) { return _mm512_maskz_min_ps(0xFFFF, a, b); }
+
 OPSTAGE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 }
