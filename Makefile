@@ -35,7 +35,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 # The tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo test test-slow test-oldest test-cuda lint format bench bench-quick stress \
+.PHONY: help setup demo test test-slow test-oldest test-cuda test-emulated lint format bench bench-quick stress \
 	survey gpu sanitize mutate check-abi check-release clean
 .NOTPARALLEL:
 
@@ -123,6 +123,14 @@ sanitize: $(VENV)/test.ready ## The core under the Address, Undefined and Thread
 
 mutate: $(VENV)/test.ready ## Break each central guarantee in a copy, and see that a test fails
 	$(BIN)/python .ci/mutate.py $(ARGS)
+
+test-emulated: $(VENV)/test.ready ## The kernels of every instruction set, on AVX2; needs micromamba
+	test -d build/simde/include || micromamba create -q -y -p '$(CURDIR)/build/simde' -c conda-forge simde
+	PATH='$(CURDIR)/$(BIN)':$$PATH cmake -B build/emulated -G Ninja -DCMAKE_BUILD_TYPE=Release \
+		-DPython_EXECUTABLE='$(CURDIR)/$(BIN)/python' -DOPSTAGE_EMULATE='$(CURDIR)/build/simde/include'
+	$(BIN)/cmake --build build/emulated
+	SANITIZED_CORE=$$(ls '$(CURDIR)'/build/emulated/_core*.so) PYTHONPATH=.ci/sanitize:$$PYTHONPATH \
+		$(PYTEST) tests/tuned $(ARGS)
 
 check-abi: ## Our declarations against ONNX Runtime's header; needs micromamba
 	test -d build/onnxruntime/include || micromamba create -q -y -p '$(CURDIR)/build/onnxruntime' \

@@ -30,6 +30,7 @@ TESTS = [
     "tests/examples/test_two_streams.py",
     "tests/life/test_many_runtimes.py",
     "tests/schedule/test_batching.py",
+    "tests/tuned",
 ]
 
 
