@@ -160,7 +160,6 @@ def test_it_does_not_start_when_it_cannot_serve(tmp_path):
     (tmp_path / "bad.onnx").touch()
     assert "could not load 'bad'" in complaint(tmp_path, "--strict")
     assert "could not load 'bad'" in complaint(tmp_path, "--strict", "--workers", "2")
-    assert "only one of the processes" in complaint(tmp_path, "--workers", "2", "--allow-load")
     assert "only one of the processes" in complaint(tmp_path, "--reuse-port", "--allow-load")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in complaint(tmp_path, "--port", str(taken.getsockname()[1]))

@@ -73,10 +73,10 @@ def command(
       opstage serve models --watch --trust
       opstage serve models --lazy --weight-limit 2GB
     """
-    if allow_load and (reuse_port or workers > 1):
+    if allow_load and reuse_port:
         raise OpstageError(
-            f"with {'--reuse-port' if reuse_port else '--workers'}, a load over HTTP would reach "
-            "only one of the processes; use --watch in place of --allow-load"
+            "with --reuse-port, a load over HTTP would reach only one of the processes; use "
+            "--workers in its place, or --watch in place of --allow-load"
         )
     try:
         from opstage.serving import server, supervisor

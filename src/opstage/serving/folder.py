@@ -4,7 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import anyio
@@ -13,7 +13,7 @@ import msgspec
 
 from opstage.errors import LoadError, OpstageError
 from opstage.loader.build.compilers import BuildError
-from opstage.loader.files import Stamp, stamp_at
+from opstage.loader.files import stamp_at
 from opstage.loader.graph.copy import ModelSource, external_files
 from opstage.loader.hub import is_address
 from opstage.loader.libraries.bundle import read_bundle
@@ -21,11 +21,10 @@ from opstage.loader.libraries.recipe import listed_paths
 from opstage.loader.packages.package import is_package
 from opstage.runtime import Runtime
 from opstage.serving.config import Config, names_a_model, read_config
+from opstage.serving.roster import Roster, Stamps
 from opstage.text import readable
 
 SUFFIXES = (".onnx", ".opstage")
-
-_Stamps = dict[str, Stamp]
 
 log = logging.getLogger("opstage.serving")
 
@@ -48,9 +47,11 @@ class Folder:
         self.path = Path(path).absolute()
         self.problems: dict[str, str] = {}
         """Why each model's last load failed. An earlier version of it may still serve."""
+        self.roster: Roster | None = None
+        """With several workers, where they note what they load and unload."""
         self._runtime = runtime
         self._trust, self._lazy = trust, lazy
-        self._tried: dict[str, _Stamps] = {}
+        self._tried: dict[str, Stamps] = {}
         """Each model's files, as they were just before its last load read them."""
         self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
         self._loading = anyio.Semaphore(4)
@@ -64,11 +65,16 @@ class Folder:
         names = await self.names()
         async with anyio.create_task_group() as group:
             for name in names:
-                group.start_soon(self._try_load, name)
+                if (entry := self.roster.read(name) if self.roster else True) is True:
+                    self._note(name, True)
+                    group.start_soon(self._try_load, name)
+                elif entry:
+                    self._tried[name] = entry
 
     async def load(self, name: str, *, confined: bool = False) -> None:
         """Load a model, or swap it if it is loaded. If `confined`, read nothing from elsewhere."""
-        async with self._locks[name], self._loading:
+        in_turn = self.roster.loading(name) if self.roster else nullcontext()
+        async with self._locks[name], self._loading, in_turn:
             reading = _Reading(self.path, name, confined)
             try:
                 source, config = await anyio.to_thread.run_sync(
@@ -91,11 +97,13 @@ class Folder:
                 if not (reading.left_folder and name in self._tried):
                     self._tried[name] = dict(reading.stamps)
             self.problems.pop(name, None)
+            self._note(name, True)
             log.info("model %r serves version %d", name, model.version)
 
     async def unload(self, name: str) -> None:
         """Unload a model. A watcher leaves it so until its files change."""
         async with self._locks[name]:
+            self._note(name, self._tried.get(name, False))
             if name in self._runtime:
                 await self._runtime[name].unload()
                 log.info("model %r was unloaded", name)
@@ -106,7 +114,7 @@ class Folder:
 
         Polling follows links, and works on network and container mounts, where inotify does not.
         """
-        before: dict[str, _Stamps] = {}
+        before: dict[str, Stamps] = {}
         async with anyio.create_task_group() as group:
             while True:
                 await anyio.sleep(interval)
@@ -120,6 +128,10 @@ class Folder:
                     if not busy and before.get(name) == stamps != tried.get(name):
                         group.start_soon(self._try_load if name in present else self._forget, name)
                 before = now
+
+    def _note(self, name: str, entry: bool | Stamps) -> None:
+        if self.roster:
+            self.roster.write(name, entry)
 
     async def _try_load(self, name: str) -> None:
         with suppress(OpstageError):
@@ -140,7 +152,7 @@ class Folder:
         names |= {f.stem for f in alone if names_a_model(self.path / f)}
         return sorted(name for name in names if name[0] != ".")
 
-    def _look(self, tried: dict[str, _Stamps]) -> tuple[set[str], dict[str, _Stamps]]:
+    def _look(self, tried: dict[str, Stamps]) -> tuple[set[str], dict[str, Stamps]]:
         """The models that are in the folder, and the stamps of those and of the ones that were."""
         present = {name: _own_files(self.path, name) for name in self._names()}
         stamps = {
@@ -153,7 +165,7 @@ class _Reading:
     """Finds the files of one model, and stamps each before anything reads it."""
 
     def __init__(self, folder: Path, name: str, confined: bool) -> None:
-        self.stamps: _Stamps = {}
+        self.stamps: Stamps = {}
         self.left_folder = False
         self._folder = folder
         self._name = name

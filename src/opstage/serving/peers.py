@@ -16,6 +16,7 @@ from anyio.streams.buffered import BufferedByteStream
 from opstage.errors import ClosedError
 from opstage.serving.budget import SMALL, Buffer, Bytes, Claim
 from opstage.serving.figures import Figures
+from opstage.serving.roster import Roster
 from opstage.serving.transport import JSON_SIZE, Answer, Headers
 
 PUBLISH = "/workers/publish"
@@ -28,7 +29,8 @@ _GONE = OSError, anyio.BrokenResourceError, anyio.EndOfStream, anyio.IncompleteR
 
 
 class Peers:
-    def __init__(self, folder: Path, index: int, count: int) -> None:
+    def __init__(self, folder: Path, index: int, count: int, roster: Roster) -> None:
+        self.roster = roster
         self.index, self.count, self._folder = index, count, folder
         self._links: list[list[BufferedByteStream]] = [[] for _ in range(count)]
         self._file = folder / f"{secrets.token_hex(8)}.figures"

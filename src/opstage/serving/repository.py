@@ -1,13 +1,19 @@
 """The routes of Triton's repository extension: list, load and unload models."""
 
 import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
+import anyio
 import msgspec
 from anyio.to_thread import run_sync
 from starlette.exceptions import HTTPException
 
+from opstage.errors import ClosedError
 from opstage.serving import protocol
+from opstage.serving.peers import Peers
 from opstage.serving.transport import Answer, Exchange, json_answer, read_body
 from opstage.text import readable
 
@@ -63,17 +69,44 @@ class Repository:
             raise HTTPException(400, "this server has no folder to load models from")
         if name not in await self._app.folder.names():
             raise HTTPException(404, f"the server's folder has no model named {name!r:.200}")
-        await self._app.folder.load(name, confined=True)
-        return json_answer({})
+        load = partial(self._app.folder.load, name, confined=True)
+        return await self._everywhere(exchange, name, "load", load)
 
     async def unload(self, exchange: Exchange, name: str) -> Answer:
         self._check_allowed()
         await self._control(exchange)
-        if self._app.folder and name in await self._app.folder.names():
-            await self._app.folder.unload(name)
-        else:
+        if (folder := self._app.folder) is None:
             await self._app.model(name).unload()
-        return json_answer({})
+            return json_answer({})
+        if not (exchange.from_peer or name in await folder.names()):
+            name = self._app.model(name).name
+        return await self._everywhere(exchange, name, "unload", partial(folder.unload, name))
+
+    async def _everywhere(
+        self, exchange: Exchange, name: str, verb: str, change: Callable[[], Awaitable[None]]
+    ) -> Answer:
+        """This worker goes first, so a model that cannot load is tried by no other.
+
+        A worker that cannot be reached has stopped, and its replacement will read the roster.
+        """
+
+        async def tell(peers: Peers, index: int) -> None:
+            with suppress(ClosedError):
+                path = f"/v2/repository/models/{name}/{verb}"
+                answers.append(await peers.ask(index, path, b"", None, exchange.claim))
+
+        answers, peers = [json_answer({})], self._app.peers
+        if self._app.loading:
+            await self._app.loading.wait()
+        if peers is None or exchange.from_peer:
+            await change()
+        else:
+            async with peers.roster.turn(name):
+                await change()
+                async with anyio.create_task_group() as tasks:
+                    for index in {*range(peers.count)} - {peers.index}:
+                        tasks.start_soon(tell, peers, index)
+        return max(answers, key=lambda answer: answer.status)
 
     async def _control(self, exchange: Exchange) -> _Control:
         body = await read_body(exchange, self._max_body_size) or b"{}"

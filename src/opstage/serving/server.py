@@ -124,6 +124,7 @@ class Server:
             app.folder = folder = Folder(
                 runtime, settings.folder, trust=settings.trust, lazy=settings.lazy
             )
+            folder.roster = app.peers.roster if app.peers else None
             async with anyio.create_task_group() as group:
                 with self._scope:
                     async with http_server(app, listener, settings.drain_timeout) as adopt:

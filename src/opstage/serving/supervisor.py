@@ -50,8 +50,16 @@ class _Worker:
         return True
 
     async def open(self) -> None:
-        await anyio.wait_writable(self.channel)
-        self.tell(worker.OPEN)
+        """It polls, since uvloop refuses a second watcher for a socket whose peer has died."""
+        while True:
+            try:
+                self.channel.send(worker.OPEN)
+            except BlockingIOError:
+                await anyio.sleep(_BUSY_PAUSE)
+                continue
+            except OSError:  # It has gone.
+                pass
+            return
 
     def dismiss(self) -> None:
         """It drains once it has read all that it was sent. So it does if this process dies."""
@@ -153,7 +161,7 @@ class _Supervisor:
         with ours:
             with theirs:
                 orders = worker.Orders(
-                    self._settings, self._folder, index, theirs.fileno(), os.getpid()
+                    self._settings, self._folder, index, theirs.fileno(), os.getpid(), self._started
                 )
                 text = json.dumps(msgspec.to_builtins(orders))  # A path may not be UTF-8.
                 process = await anyio.open_process(

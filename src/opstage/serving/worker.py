@@ -17,6 +17,7 @@ import msgspec
 from opstage.cli.serve import start_log
 from opstage.errors import OpstageError
 from opstage.serving.peers import Peers
+from opstage.serving.roster import Roster
 from opstage.serving.server import BACKLOG, Adopt, Server, Settings, run_loop
 from opstage.text import readable
 
@@ -34,6 +35,7 @@ class Orders(msgspec.Struct):
     index: int
     channel: int
     supervisor: int
+    replaces: bool
 
 
 def main() -> None:
@@ -70,7 +72,8 @@ async def _serve(orders: Orders, channel: socket.socket) -> None:
         await opened.wait()
 
     server, opened = Server(orders.settings), anyio.Event()
-    server.app.peers = peers = Peers(Path(orders.folder), orders.index, orders.settings.workers)
+    roster = Roster(folder := Path(orders.folder), orders.replaces and not orders.settings.watch)
+    server.app.peers = peers = Peers(folder, orders.index, orders.settings.workers, roster)
     with suppress(FileNotFoundError):
         os.unlink(address := peers.address(orders.index))
     with (
