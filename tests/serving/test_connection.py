@@ -23,7 +23,7 @@ from opstage import _core
 from opstage.serving import budget, connection, incoming
 from opstage.serving.incoming import MAX_HEAD, Reader
 from opstage.serving.server import http_server
-from tests.serving.servers import request
+from tests.serving.servers import request, wait_for
 from tests.support import NEG, Gate, until
 
 pytestmark = pytest.mark.trio_only
@@ -98,12 +98,14 @@ async def serving():
 
 @on_uvloop
 async def test_pipelined_answers_keep_their_order_and_only_an_idle_connection_closes(monkeypatch):
-    monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0.3)
+    monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0.01)
+    monkeypatch.setattr(connection, "monotonic", lambda: 0)
     async with serving() as server:
         reader, writer = await server.connect()
         writer.write(post(b"gate", [1]) + post(b"absent", [2]) + post(b"neg", [3]))
         await until(lambda: server.gate.entered)
-        assert await server.say(post(b"neg", [1])[:-1]) == b""  # The busy one has lasted as long.
+        monkeypatch.setattr(connection, "monotonic", time.monotonic)
+        assert await server.say(b"") == b""  # The busy one has lasted as long.
         server.gate.open()
         answers = await reader.read()
     assert (statuses(answers), values(answers)) == ([200, 404, 200], [1, -3])
@@ -263,24 +265,37 @@ async def test_a_last_refusal_reaches_a_client_that_sends_everything_first(start
 @pytest.mark.parametrize("lines", [(), (CLOSE,)])
 @on_uvloop
 async def test_a_client_that_stops_reading_is_dropped_but_a_slow_one_is_not(monkeypatch, lines):
-    def taken(pause, times):
-        with socket.create_connection(server.address, 10) as raw, raw.makefile("rb") as answer:
+    def take(wait, times):
+        with socket.socket() as raw, raw.makefile("rb") as answer:
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 18)
+            raw.connect(server.address)
             raw.sendall(post(b"neg", [1], *lines))
             size = len(answer.read(1))
             for _ in range(times):
-                time.sleep(pause)
+                wait()
                 size += len(answer.read(2 << 20))
-            return size + len(answer.read())
+            return size + len(answer.read(max(0, (32 << 20) + 1 - size)))
 
-    def large(*_):
-        return bytes(32 << 20)
+    def linger():
+        """The server's clock moves only here, by an eighth of its patience."""
+        clock.now += connection.IDLE_TIMEOUT / 8
+        time.sleep(connection.IDLE_TIMEOUT)
 
-    monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0.3)
-    monkeypatch.setattr(_core, "write_plain", large)
+    def stall():
+        wait_for(lambda: linger() or clock.lost)
+
+    def note_loss(self, error):
+        clock.lost = True
+        lose(self, error)
+
+    clock, lose = SimpleNamespace(now=0, lost=False), connection.Connection.connection_lost
+    monkeypatch.setattr(connection.Connection, "connection_lost", note_loss)
+    monkeypatch.setattr(connection, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0.01)
+    monkeypatch.setattr(_core, "write_plain", lambda *_: bytes(32 << 20))
     async with serving() as server:
-        stalled, slow = asyncio.to_thread(taken, 1.5, 1), asyncio.to_thread(taken, 0.08, 14)
-        stalled, slow = await asyncio.gather(stalled, slow)
-    assert stalled < 32 << 20 < slow
+        assert await asyncio.to_thread(take, stall, 1) < 32 << 20
+        assert await asyncio.to_thread(take, linger, 14) > 32 << 20
 
 
 @pytest.mark.parametrize(
@@ -340,6 +355,6 @@ async def test_a_body_and_its_answer_are_freed_without_the_collector(ending, mon
         gc.disable()
         tracemalloc.start()
         await asyncio.to_thread(ask)
-        await until(lambda: tracemalloc.get_traced_memory()[0] < size // 2, timeout=5)
-        await until(lambda: maps and all(each() is None for each in maps), timeout=5)
+        await until(lambda: tracemalloc.get_traced_memory()[0] < size // 2)
+        await until(lambda: maps and all(each() is None for each in maps))
         assert server.app.budget.used == 0
