@@ -14,6 +14,7 @@ from opstage.actors.base.actor import Actor, Message, Reply, handles
 from opstage.actors.base.supervisor import Supervisor
 from opstage.actors.loader import AcquireLibrary, Lease, Loader, ReleaseLease
 from opstage.actors.pause import Pauser
+from opstage.actors.records import Records
 from opstage.actors.spec import ModelSpec
 from opstage.device.backends import open_backend
 from opstage.device.ort.sessions import open_environment
@@ -90,7 +91,7 @@ class EmptyCache(Message[None], frozen=True):
 
 
 class StartTrace(Message[None], frozen=True):
-    pass
+    nodes: bool
 
 
 class StopTrace(Message[list[Track]], frozen=True):
@@ -128,6 +129,7 @@ class Device(Actor):
         self._workers: set[Actor] = set()
         self._tracks: list[Track] | None = None
         """None unless a trace is being recorded."""
+        self._trace = StartTrace(False)
 
     async def set_up(self) -> DeviceContext:
         hooks = await self._load_allocator(plugin) if (plugin := self._settings.plugin) else []
@@ -135,6 +137,7 @@ class Device(Actor):
             await self.supervisor.offload(partial(self._open, hooks))
         self._pauser = Pauser(self.supervisor, self._scheduler)
         self._wakeup.on_signal = self._on_signal
+        self.supervisor.runs_at_rest = self._scheduler.at_rest
         return self._context
 
     async def tear_down(self) -> None:
@@ -188,7 +191,7 @@ class Device(Actor):
     def _enlist(self, message: Enlist, _: Reply[None]) -> None:
         (self._workers.add if message.enlisted else self._workers.discard)(message.worker)
         if message.enlisted and self._tracks is not None:
-            message.worker.tell(AskDevice(StartTrace()))
+            message.worker.tell(AskDevice(self._trace))
 
     @handles(GetMemoryStats)
     def _memory_stats(self, message: GetMemoryStats, reply: Reply[MemoryStats]) -> None:
@@ -213,8 +216,15 @@ class Device(Actor):
     def _start_trace(self, message: StartTrace, reply: Reply[None]) -> None:
         if self._tracks is not None:
             raise ValueError("this runtime is already recording a trace; end that one first")
-        self._tracks = []
-        self._scheduler.start_trace(MAX_SPANS)
+        if message.nodes and self._context.backend.ordinal is not None:
+            raise ValueError("nodes=True times only the CPU's work; on a GPU, use Nsight Systems")
+        if message.nodes and not self._context.environment.profiles_runs:
+            raise ValueError(
+                "nodes=True needs ONNX Runtime 1.25 or later; upgrade it, or leave that out to see "
+                "runs and custom ops"
+            )
+        self._tracks, self._trace = [], message
+        self._scheduler.start_trace(MAX_SPANS, message.nodes)
         for worker in self._workers:
             worker.tell(AskDevice(message))
         reply.resolve(None)
@@ -315,6 +325,7 @@ class Services(NamedTuple):
     loader: Loader
     device: Device
     context: DeviceContext
+    records: Records
 
 
 async def start_services(
@@ -322,4 +333,4 @@ async def start_services(
 ) -> Services:
     await supervisor.start(loader := Loader(supervisor, store))
     context = await supervisor.start(device := Device(supervisor, loader, settings))
-    return Services(supervisor, loader, device, context)
+    return Services(supervisor, loader, device, context, Records(supervisor))

@@ -4,10 +4,12 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import anyio
 import msgspec
+
+T = TypeVar("T")
 
 MAX_UNREAD = 4096
 
@@ -147,11 +149,11 @@ class StreamFailed(StreamEvent, frozen=True):
     reason: str
 
 
-class EventReader:
-    """An async iterator of events, which ends after the runtime has closed."""
+class Reader(Generic[T]):
+    """Holds what has not been read, and drops its oldest rather than make anyone wait."""
 
     def __init__(self) -> None:
-        self._unread: deque[Event] = deque(maxlen=MAX_UNREAD)
+        self._unread: deque[T] = deque(maxlen=MAX_UNREAD)
         self._dropped = 0
         self._ended = False
         self._changed = anyio.Event()
@@ -159,25 +161,32 @@ class EventReader:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event:
-        await anyio.lowlevel.checkpoint()
+    async def _wait(self) -> None:
         while not self._unread:
             if self._ended:
                 raise StopAsyncIteration
             if self._changed.is_set():
                 self._changed = anyio.Event()
             await self._changed.wait()
-        dropped, self._dropped = self._dropped, 0
-        return EventsDropped(dropped) if dropped else self._unread.popleft()
 
-    def _add(self, event: Event) -> None:
+    def _add(self, item: T) -> None:
         self._dropped += len(self._unread) == MAX_UNREAD
-        self._unread.append(event)
+        self._unread.append(item)
         self._changed.set()
 
     def _end(self) -> None:
         self._ended = True
         self._changed.set()
+
+
+class EventReader(Reader[Event]):
+    """An async iterator of events, which ends after the runtime has closed."""
+
+    async def __anext__(self) -> Event:
+        await anyio.lowlevel.checkpoint()
+        await self._wait()
+        dropped, self._dropped = self._dropped, 0
+        return EventsDropped(dropped) if dropped else self._unread.popleft()
 
 
 class EventBus:

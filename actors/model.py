@@ -76,6 +76,11 @@ class ModelActor(Actor):
         self._past = ModelStats()
         self._swapping = anyio.Lock()
 
+    @property
+    def pins(self) -> int:
+        """Those on all its versions. Each open sequence has one."""
+        return sum(version.pins for version in self._versions)
+
     async def set_up(self) -> None:
         self._go_live(await self._start(*self._first.pop()))
 

@@ -9,12 +9,14 @@ from collections import defaultdict
 from pathlib import Path
 
 import anyio
+import numpy as np
+import onnx
 import pytest
 
 import opstage
 from opstage.events import WorkerDied, WorkerStarted
 from tests.actors.isolation.worker_ops import next_event
-from tests.support import NEG, X, one_op
+from tests.support import NEG, X, model_of, one_op
 
 
 @opstage.op("demo", "Fork", "float32 -> float32")
@@ -137,3 +139,56 @@ async def test_a_trace_is_bounded_and_says_what_it_lacks(tmp_path, monkeypatch, 
     assert sum(map(len, lanes(path).values())) == 5
     assert json.loads(path.read_bytes())["otherData"] == {"dropped_spans": 6}
     assert "lacks 6 more" in caplog.text
+
+
+def profiles_runs(runtime):
+    return runtime._services.context.environment.profiles_runs
+
+
+@pytest.mark.trio_only
+async def test_nodes_shows_standard_and_custom_ops_of_a_model_that_already_runs(tmp_path):
+    graph = "g (float[n] x) => (float[1] y) { a = Neg(x) b = demo.Fork(a) y = Abs(b) }"
+    proto, path = onnx.load_from_string(model_of(graph)), tmp_path / "trace.json"
+    for node, name in zip(proto.graph.node, ['"n\\é","dur" :1', "fork", "abs"], strict=True):
+        node.name = name
+    async with opstage.open_runtime(threads=2) as runtime:
+        model = await runtime.load(proto.SerializeToString(), name="m", ops=[Fork])
+        await model.run({"x": X})
+        if not profiles_runs(runtime):
+            with pytest.raises(ValueError, match=r"needs ONNX Runtime 1\.25"):
+                await runtime.trace(path, nodes=True).__aenter__()
+            return
+        async with runtime.trace(path, nodes=True):
+            await model.run({"x": X})
+        async with runtime.trace(tmp_path / "plain.json"):
+            await model.run({"x": X})
+    run, *nodes = sorted(lanes(path)["opstage", "m: main"], key=lambda span: span["ts"])
+    assert [span["name"] for span in nodes] == [
+        f"op Neg (node '{proto.graph.node[0].name}')",
+        "op demo::Fork (node 'fork')",
+        "op Abs (node 'abs')",
+    ]
+    assert all(inside(node, run) for node in nodes)
+    assert len(lanes(path)["opstage", "m: left"]) == 1
+    assert len(lanes(tmp_path / "plain.json")["opstage", "m: main"]) == 2
+
+
+@pytest.mark.trio_only
+@pytest.mark.parametrize("isolate", [False, True])
+async def test_nodes_shows_a_large_models_first_run_and_leaves_no_file(
+    isolate, tmp_path, monkeypatch
+):
+    proto = onnx.load_from_string(model_of("g (float[n, 512] x) => (y) { y = MatMul(x, w) }"))
+    proto.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    proto.graph.node[0].name = "product"
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((512, 600), "f"), "w"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    async with opstage.open_runtime(threads=2) as runtime:
+        if not profiles_runs(runtime):
+            pytest.skip("needs ONNX Runtime 1.25")
+        model = await runtime.load(proto.SerializeToString(), isolate=isolate)
+        async with runtime.trace(path := tmp_path / "trace.json", nodes=True):
+            assert (await model.run({"x": np.ones((1, 512), "f")}))["y"][0, 0] == 512
+        assert list(tmp_path.glob("opstage-profile-*")) == []
+    (spans,) = lanes(path).values()
+    assert {span["name"] for span in spans} == {"run", "op MatMul (node 'product')"}

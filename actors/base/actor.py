@@ -38,8 +38,10 @@ class Message(msgspec.Struct, Generic[R], frozen=True, tag=True):
 class Reply(Generic[R]):
     """The slot for one answer, which a handler fills now or later. The first answer stands."""
 
-    __slots__ = "deadline done error on_abandon pending poll value wake will_poll".split()
+    __slots__ = "deadline done error on_abandon pending poll timing value wake will_poll".split()
     value: R
+    timing: Any
+    """Set only for a `TimedReply`."""
 
     def __init__(self, pending: set["Reply[Any]"] | None = None, will_poll: bool = False) -> None:
         self.done = False

@@ -39,8 +39,13 @@ class Supervisor:
         self._why_closed = "the runtime is closed"
         self._closed = anyio.Event()
         self._tasks: dict[anyio.CancelScope, anyio.Event] = {}
-        self._unanswered: set[Reply[Any]] = set()
-        """What threads still owe. One that outlasts the runtime has no loop to answer on."""
+        self._unanswered: dict[Reply[Any], Callable[[], bool]] = {}
+        """What threads still owe, and whether each only waits. One that outlasts the runtime has
+        no loop to answer on."""
+        self.dozing = 0
+        """How many runs only wait for the loop's clock, as a slow fake model's do."""
+        self.runs_at_rest: Callable[[int], bool] = lambda _: True
+        """Whether the device can do nothing more while that many runs doze."""
         self._deadline: float | None = None
         self._actors: dict[Actor, None] = {}
         self._starting: dict[Actor, tuple[anyio.CancelScope, anyio.Event]] = {}
@@ -48,6 +53,7 @@ class Supervisor:
         self.wakeup.protect(Actor.ask, Supervisor.__aenter__, Supervisor.__aexit__)
 
     async def __aenter__(self) -> Self:
+        self._release_clock = self.wakeup.hold_clock(self._busy)
         self.wakeup.spawn(self._serve, self.closing.set)
         return self
 
@@ -159,7 +165,7 @@ class Supervisor:
                 self.wakeup.post(partial(settle, answer.resolve, value))
 
         def settle(give: Callable[[Any], None], outcome: object) -> None:
-            self._unanswered.discard(answer)
+            self._unanswered.pop(answer, None)
             give(outcome)
 
         def begin() -> bool:
@@ -180,8 +186,17 @@ class Supervisor:
         if self._closed.is_set() or self._forked:
             answer.reject(ClosedError(self._why_closed))
         else:
-            self._unanswered.add(answer)
+            self._unanswered[answer] = lambda: False
         return answer
+
+    def rests_while(self, thread: Reply[Any], idle: Callable[[], bool]) -> None:
+        """For a thread that lasts though there is no work, which must not hold a virtual clock."""
+        if thread in self._unanswered:
+            self._unanswered[thread] = idle
+
+    def _busy(self) -> bool:
+        resting = all(idle() for idle in self._unanswered.values())
+        return not (self._forked or (resting and self.runs_at_rest(self.dozing)))
 
     async def wait(self, reply: Reply[R]) -> R:
         """Wait for a reply that no mailbox holds."""
@@ -281,6 +296,7 @@ class Supervisor:
                     await self._end_tasks()
             finally:
                 self._closed.set()
+                self._release_clock()
                 self._guard.close()
                 self.wakeup.close()
                 for answer in list(self._unanswered):

@@ -18,6 +18,8 @@ from typing import Any, Protocol
 import anyio
 import anyio.lowlevel
 
+from opstage.actors.base.virtual_time import Busy, hold_clock
+
 Work = Callable[[], Coroutine[Any, Any, None]]
 
 
@@ -98,6 +100,10 @@ class Wakeup(ABC):
 
         asyncio then cancels every task through any shield; this one calls `on_cancel` instead.
         """
+
+    def hold_clock(self, busy: Busy) -> Callable[[], None]:
+        """If the loop's time is virtual, let none pass while `busy`, until the result is called."""
+        return lambda: None
 
     def protect(self, *functions: Callable[..., Any]) -> None:  # noqa: B027
         """Keep Ctrl-C from being raised inside these. asyncio cancels its main task instead."""
@@ -203,6 +209,13 @@ class _Trio(Wakeup):
 
     def spawn(self, work: Work, on_cancel: Callable[[], object]) -> None:
         self._trio.spawn_system_task(work, name="opstage", context=contextvars.copy_context())
+
+    def hold_clock(self, busy: Busy) -> Callable[[], None]:
+        if not hasattr(self._trio.current_clock(), "autojump_threshold"):
+            return super().hold_clock(busy)
+        # The scheduler's time is real, so it would drop requests that are in time on this clock.
+        self.deadline = lambda: math.inf  # type: ignore[method-assign]
+        return hold_clock(self._trio, busy)
 
     def protect(self, *functions: Callable[..., Any]) -> None:
         for function in functions:

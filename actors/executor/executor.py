@@ -36,7 +36,7 @@ class Executor(Actor):
         super().__init__(services.supervisor, f"model {spec.name!r}")
         self.spec = spec
         self.weights: WeightLease | None = None
-        self._services = services
+        self._services, self._observers = services, services.records.readers
         self._admission = Admission(self.supervisor, cast(Runner[Any], self), spec.options)
 
     @property
@@ -103,6 +103,8 @@ class Executor(Actor):
 
     @handles(Run)
     def _run(self, message: Run, reply: Reply[Outputs]) -> None:
+        if self._observers:
+            self._services.records.follow(reply, self.spec.name, self.spec.version)
         plain = message.outputs is None and message.into is None
         if plain and (
             self.try_start(message.inputs, reply, message.priority)

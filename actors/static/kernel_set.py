@@ -28,7 +28,7 @@ class _Choice:
 class KernelSet:
     def __init__(self, services: Services, executor: Actor) -> None:
         self._executor = executor
-        self._supervisor, self._loader, self._device, _ = services
+        self._supervisor, self._loader, self._device, *_ = services
         self._nodes: Sequence[BoundNode] = ()
         self._bundles: Sequence[Bundle] = ()
         self._live = _Choice()

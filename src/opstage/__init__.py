@@ -6,6 +6,7 @@ import typing
 
 from opstage import _core, events
 from opstage.actors.loader import LibraryInfo
+from opstage.actors.records import RequestReader, RequestRecord
 from opstage.actors.static.selection import KernelReport
 from opstage.blocking import BlockingSession
 from opstage.device.stats import BatchingStatus, Latency, MemoryStats, ModelStats, PrecisionStatus
@@ -61,6 +62,8 @@ __all__ = [
     "PinnedModel",
     "PluggableAllocator",
     "PrecisionStatus",
+    "RequestReader",
+    "RequestRecord",
     "RunError",
     "Runtime",
     "Sequence",

@@ -210,7 +210,9 @@ class Scheduler:
     def wait_idle(self, timeout: float) -> bool:
         """Block until nothing runs but what is quarantined."""
     def resume(self) -> None: ...
-    def start_trace(self, limit: int) -> None: ...
+    def at_rest(self, dozing: int) -> bool:
+        """Whether that many runs are all its work, and nothing can happen until one ends."""
+    def start_trace(self, limit: int, nodes: bool) -> None: ...
     def stop_trace(self) -> tuple[list[tuple[str, str, int, str | None, int, int]], int]:
         """Each span's name, model, stream, key, start and end (monotonic ns); the count dropped."""
     def close(self) -> None: ...
@@ -219,6 +221,9 @@ class Environment:
     """A reference to the process's ONNX Runtime environment. Opening and closing block."""
 
     def __init__(self, path: str, threads: int) -> None: ...
+    @property
+    def profiles_runs(self) -> bool:
+        """Whether a trace can show each node."""
     @property
     def threads(self) -> int:
         """The size of the shared pool; 0 if it cannot be used."""
@@ -290,6 +295,8 @@ class Request:
     @property
     def source(self) -> Any:
         """The arguments of `prepare`."""
+    def ran(self) -> tuple[int, int, int] | None:
+        """When its first run began, when its last ended or else now, and the rows in that one."""
     def poll(self, patient: bool, /) -> bool:
         """Let it start. If it is quick, wait a few microseconds for it, and drain.
 

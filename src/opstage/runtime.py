@@ -22,6 +22,7 @@ from opstage.actors.events import EventReader
 from opstage.actors.loader import LibraryInfo, ListLibraries
 from opstage.actors.model import ModelActor
 from opstage.actors.options import LoadOptions
+from opstage.actors.records import RequestReader
 from opstage.actors.sleep.room import Room
 from opstage.actors.spec import Source, check_source
 from opstage.actors.static.selection import KernelReport, Selection
@@ -118,9 +119,21 @@ class Runtime:
         """Give cached memory back to the system."""
         await self._services.device.ask(EmptyCache())
 
-    def trace(self, path: str | os.PathLike[str]) -> AbstractAsyncContextManager[None]:
-        """Record runs, ops and launched work, and write them in Chrome's trace format."""
-        return trace(self._services, path)
+    def trace(
+        self, path: str | os.PathLike[str], *, nodes: bool = False
+    ) -> AbstractAsyncContextManager[None]:
+        """Record runs, ops and launched work, and write them in Chrome's trace format.
+
+        With `nodes`, it shows every node of each run, and each run has one thread meanwhile.
+        """
+        return trace(self._services, path, nodes)
+
+    @asynccontextmanager
+    async def requests(self) -> AsyncIterator[RequestReader]:
+        """A record of each request that is made from now on, as it ends."""
+        self._services.supervisor.check()
+        with self._services.records.subscribe() as reader:
+            yield reader
 
     async def reselect_static_kernels(
         self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = 30.0

@@ -17,18 +17,25 @@ from opstage.loader.files import atomically, scratch_folder
 
 
 @asynccontextmanager
-async def trace(services: Services, path: str | os.PathLike[str]) -> AsyncIterator[None]:
+async def trace(
+    services: Services, path: str | os.PathLike[str], nodes: bool
+) -> AsyncIterator[None]:
     """Record until the block ends, by any road, and then put the whole file at `path`."""
     services.supervisor.check()
     target = await services.supervisor.offload(partial(_check, Path(path)))
     origin = time.monotonic_ns()
-    services.device.send(StartTrace()).result()  # No cancellation can come between it and `try`.
+    # No cancellation can come between this and `try`.
+    services.device.send(StartTrace(bool(nodes))).result()
     try:
         yield
     finally:
         with anyio.CancelScope(shield=True):
             tracks = await services.device.ask(StopTrace())
-            await anyio.to_thread.run_sync(_write, target, tracks, origin)
+            release = services.supervisor.wakeup.hold_clock(lambda: True)
+            try:  # Not on one of the runtime's threads, since that may have closed.
+                await anyio.to_thread.run_sync(_write, target, tracks, origin)
+            finally:
+                release()
 
 
 def _check(path: Path) -> Path:

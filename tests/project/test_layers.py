@@ -14,8 +14,8 @@ ORDER = {
     " precision < hub kept ops < static",
     "device": "cpus stats traces values < batching ort precision sequences < cuda resources"
     " < backends",
-    "actors": "events options < base spec < download loader pause < device < static < executor"
-    " < isolation < sleep < versions < model",
+    "actors": "events options < base spec < download loader pause records < device < static"
+    " < executor < isolation < sleep < versions < model",
     "actors/isolation": "wire < host worker",
     "actors/sleep": "room stored < sleeper",
 }

@@ -24,6 +24,8 @@ DESCRIBED_IN = {
     "Latency": ["api", "monitoring"],
     "MemoryStats": ["memory"],
     "ModelStats": ["monitoring"],
+    "RequestReader": ["monitoring"],
+    "RequestRecord": ["monitoring"],
     "events": ["events"],
 }
 

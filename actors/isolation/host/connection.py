@@ -25,6 +25,7 @@ from opstage.actors.isolation.wire.failures import rebuild
 from opstage.actors.isolation.wire.link import Link, socket_pair
 from opstage.actors.isolation.wire.segments import Blocks, Segment
 from opstage.actors.isolation.wire.tagged import Value, unpack
+from opstage.actors.records import TimedReply
 from opstage.actors.spec import ModelSpec
 from opstage.device.stats import ModelStats
 from opstage.device.values.requests import Checked, write_targets
@@ -100,7 +101,7 @@ class Connection:
         self._numbers = itertools.count(1)
         self._cancelled = self._watching = self._overdue = self._shortage = False
         self._killed_for: str | None = None
-        self._over = False
+        self._over = self._hung_up = False
 
     async def live(self, launch: Launch) -> Ending:
         """Start the worker, and return once it is gone and all that it said has been handled."""
@@ -113,6 +114,7 @@ class Connection:
                 stack.callback(self._link.close)
                 status = self._supervisor.in_thread(partial(self.process.run, launch, theirs))
                 status.wake = exited.set
+                self._supervisor.rests_while(status, self._is_idle)
                 async with Tasks(self._supervisor) as self._tasks:
                     self._tasks.start(self._listen)
                     await exited.wait()
@@ -140,6 +142,7 @@ class Connection:
                 call.priority,
                 call.reply.deadline or math.inf,
                 message.step,
+                type(call.reply) is TimedReply,
             )
         else:
             frame, blocks = protocol.Ask(number, message), None
@@ -195,6 +198,10 @@ class Connection:
         self._killed_for = self._killed_for or reason
         self.process.kill()
 
+    def _is_idle(self) -> bool:
+        ending = self.stopping or self._killed_for or self._hung_up
+        return bool(self.ready_at and not (self.calls or ending))
+
     def _undelivered(self, call: Call, error: Exception) -> None:
         if isinstance(error, ConnectionError):
             call.delivered = False
@@ -207,6 +214,7 @@ class Connection:
 
     async def _listen(self) -> None:
         await self._link.serve()
+        self._hung_up = True
         if not self._link.fault:
             await anyio.sleep(_TIME_TO_EXIT)
         self.kill("closing its socket")
@@ -229,6 +237,9 @@ class Connection:
                     value, error = self._outcome(call, frame, segment)
                     del self.calls[frame.number]
                     call.done(call, value, error)
+            case protocol.Timed():
+                if (call := self.calls.get(frame.number)) and not call.reply.done:
+                    call.reply.timing.ran = frame.ran
             case protocol.Loaded():
                 self.loaded.resolve(frame.signature)
             case protocol.LoadFailed():

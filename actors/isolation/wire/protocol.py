@@ -15,6 +15,7 @@ from opstage.actors.executor.messages import ExecutorMessage
 from opstage.actors.isolation.wire.failures import Failure
 from opstage.actors.isolation.wire.logs import Record
 from opstage.actors.isolation.wire.tagged import Value
+from opstage.actors.records import Ran
 from opstage.actors.spec import ModelSpec
 from opstage.device.stats import ModelStats
 from opstage.device.traces import Track
@@ -71,6 +72,8 @@ class Infer(Frame, frozen=True):
     deadline: float
     """By `time.monotonic`, which the two processes share."""
     step: tuple[int, int] | None
+    timed: bool
+    """Whether a `Timed` is wanted before the answer."""
 
 
 class Ask(Frame, frozen=True):
@@ -109,6 +112,11 @@ class Inferred(Frame, frozen=True):
     outputs: dict[str, Value]
 
 
+class Timed(Frame, frozen=True):
+    number: int
+    ran: Ran | None
+
+
 class Answered(Frame, frozen=True):
     number: int
     value: msgspec.Raw
@@ -142,6 +150,7 @@ ToHost = (
     | LoadFailed
     | Finished
     | Inferred
+    | Timed
     | Answered
     | Failed
     | Happened

@@ -28,6 +28,7 @@ from opstage.actors.isolation.wire.logs import Record, forward
 from opstage.actors.isolation.wire.protocol import Orders
 from opstage.actors.isolation.wire.segments import Blocks, Segment
 from opstage.actors.isolation.wire.tagged import pack, unpack
+from opstage.actors.records import TimedReply, Timing
 from opstage.device.traces import Track
 from opstage.errors import ClosedError, LoadError, OverloadedError, RunError, is_shortage
 from opstage.loader.ops.kept_modules import KeptModules
@@ -137,9 +138,13 @@ class Worker:
         except (OSError, MemoryError) as error:
             return self._cannot("take its inputs", frame.number, error)
         run = Run(inputs, frame.outputs, into, True, frame.priority, frame.step)
-        reply = self._executor.send(
-            run, partial(self._inferred, frame.number), True, frame.deadline
-        )
+        number, reply = frame.number, self._executor.own_reply()
+        reply.wake = partial(self._inferred, number, reply)
+        reply.will_poll, reply.deadline = True, frame.deadline
+        if frame.timed:
+            timing = Timing(lambda ran, _: self.link.send(protocol.Timed(number, ran)))
+            TimedReply.make_of(reply, timing)
+        self._executor.deliver(run, reply)
         if not reply.done:
             self._asked[frame.number] = reply
             if reply.poll is not None:

@@ -99,7 +99,8 @@ nb::tuple stop_trace(Scheduler& scheduler) {
   for (const Traced& s : spans) {
     // Let the loop run meanwhile: a trace can be long.
     if (nb::len(list) % 4096 == 4095) without_gil([] {});
-    list.append(nb::make_tuple(s.name, s.model, s.stream, lenient_key(s.key), s.start, s.end));
+    list.append(nb::make_tuple(lenient_text(s.name), s.model, s.stream, lenient_key(s.key), s.start,
+                               s.end));
   }
   return nb::make_tuple(list, dropped);
 }
@@ -171,8 +172,9 @@ void bind_devices(nb::module_& module) {
              return without_gil([&] { return self.wait_idle(timeout); });
            })
       .def("resume", &Scheduler::resume)
-      .def("start_trace",
-           [](Scheduler& self, size_t limit) { self.device->reports.start_trace(limit); })
+      .def("at_rest", &Scheduler::at_rest)
+      .def("start_trace", [](Scheduler& self, size_t limit,
+                             bool nodes) { self.device->reports.start_trace(limit, nodes); })
       .def("stop_trace", stop_trace)
       .def("close", [](Scheduler& self) { without_gil([&] { self.close(); }); });
 

@@ -349,6 +349,11 @@ void bind_requests(nb::module_& module, nb::class_<Front>& front) {
   nb::class_<PythonRequest> requests(module, "Request");
   request_type = requests.ptr();
   requests.def_ro("source", &PythonRequest::source)
+      .def("ran",
+           [](PythonRequest& request) {
+             Scheduler& scheduler = *request.executor->scheduler;
+             return scheduler.inherited() ? std::nullopt : scheduler.ran(request);
+           })
       .def("poll",
            [](PythonRequest& request, bool patient) {
              Scheduler& scheduler = *request.executor->scheduler;

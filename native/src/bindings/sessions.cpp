@@ -6,6 +6,7 @@
 
 #include "bindings/arrays.hpp"
 #include "ort/direct.hpp"
+#include "ort/profile.hpp"
 #include "ort/session.hpp"
 
 namespace opstage {
@@ -114,6 +115,7 @@ void bind_sessions(nb::module_& module) {
            }),
            "path"_a, "threads"_a)
       .def_prop_ro("threads", [](Environment& self) { return self.get()->threads; })
+      .def_prop_ro("profiles_runs", [](Environment&) { return ort::can_profile_runs(); })
       .def("providers", [](Environment& self) { return self.get()->providers(); })
       .def("build",
            [](Environment&) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/spin.hpp"
 #include "schedule/executor.hpp"
 
 // Null unless ThreadSanitizer is in the process. It cannot see ONNX Runtime's pool hand work over.
@@ -34,6 +35,7 @@ Call::Call(Node& node, const std::vector<int>& output_types, bool on_gpu, Job& j
 }
 
 void Call::run() {
+  if (job_.profiled && !job_.first_op_at) job_.first_op_at = now_ns();
   kernel = node_.observe(inputs_);
   node_.enter(job_);
   job_.inside_op = true;
@@ -55,8 +57,10 @@ void Call::run() {
 }
 
 void Call::attempt(const Stream& stream, const std::function<void()>& work) {
-  const Span span(job_.executor->device->reports, node_.spec.label, job_.executor->identity,
-                  stream);
+  std::optional<Span> span;
+  if (&stream != &main_stream() || !job_.profiled) {
+    span.emplace(job_.executor->device->reports, node_.spec.label, job_.executor->identity, stream);
+  }
   try {
     work();
   } catch (...) {

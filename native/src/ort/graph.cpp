@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ort/profile.hpp"
 #include "ort/prose.hpp"
 #include "ort/value.hpp"
 #include "schedule/executor.hpp"
@@ -60,12 +61,16 @@ void SessionGraph::run(Job& job, Arguments& arguments) const {
     output_names.push_back(outputs[output.index].c_str());
     made.push_back(place_for(output, arguments, job).release());
   }
-  job.in_wide_session = job.threads > 1 || !narrow_->ready();
+  const bool profiled =
+      job.executor->device->reports.tracing_nodes() && narrow_->wait_until_ready(job.cancelled);
+  job.in_wide_session = !profiled && (job.threads > 1 || !narrow_->ready());
   const Session& session = job.in_wide_session ? *wide_ : *narrow_;
+  OrtRunOptions* options = static_cast<RunOptions&>(*job.lane->brake).handle.get();
   try {
-    check(api.Run(session.handle_to_run(), static_cast<RunOptions&>(*job.lane->brake).handle.get(),
-                  input_names.data(), given.data(), given.size(), output_names.data(), made.size(),
-                  made.data()));
+    std::optional<Profile> profile;
+    if (profiled) profile.emplace(job, session, options);
+    check(api.Run(session.handle_to_run(), options, input_names.data(), given.data(), given.size(),
+                  output_names.data(), made.size(), made.data()));
   } catch (const Error& reported) {
     throw explain(reported, arguments);
   }

@@ -136,12 +136,22 @@ bool Session::ready() const {
         parts->build();
       } catch (const std::exception&) {
         // Short of memory, so the model goes on with the session that it has.
+        parts->failed = true;
       }
     });
   } catch (const std::system_error&) {
     parts_->demands = 0;  // There may be a thread to spare later.
   }
   return false;
+}
+
+bool Session::wait_until_ready(const std::atomic<bool>& stop) const {
+  while (!ready()) {
+    // With no demands, the system has just refused a thread.
+    if (!parts_ || parts_->failed || parts_->demands == 0 || stop) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
 }
 
 OrtSession* Session::handle() const {

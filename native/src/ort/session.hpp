@@ -52,6 +52,9 @@ class Session {
   // Whether it can run. One that is on demand is made by a thread of its own, and never if that
   // fails.
   bool ready() const;
+  // The same, once it has been made or has failed to be, or `stop` is set.
+  bool wait_until_ready(const std::atomic<bool>& stop) const;
+  const std::vector<std::shared_ptr<Node>>& nodes() const { return parts_->settings.nodes; }
   OrtSession* handle() const;
   // As `handle`, with the threads of its own pool started.
   OrtSession* handle_to_run() const;
@@ -77,7 +80,7 @@ class Session {
     CustomOps ops;
     std::vector<Owned<OrtValue>> weights;
     Owned<OrtSession> session{nullptr, nullptr};
-    std::atomic<bool> built{false};
+    std::atomic<bool> built{false}, failed{false};
     std::atomic<uint64_t> demands{0};
     std::jthread builder;
   };

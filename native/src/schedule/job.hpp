@@ -44,6 +44,8 @@ struct Job : Plan {
   std::atomic<bool> passed{false};  // Another run has started that it may have to yield to.
   bool inside_op = false;           // A user's code may hold any lock, so it does not yield there.
   std::vector<std::shared_ptr<Block>> uploads;  // What the GPU may read until the run has ended.
+  bool profiled = false;                        // The engine traces its nodes, custom ops too.
+  int64_t first_op_at = 0;                      // If so, when it first called one of those.
 
   // The scheduler's, under its lock.
   Lane* lane = nullptr;

@@ -41,10 +41,10 @@ std::vector<Notice> Reports::take_notices() {
   return std::exchange(notices_, {});
 }
 
-void Reports::start_trace(size_t limit) {
+void Reports::start_trace(size_t limit, bool nodes) {
   std::lock_guard lock(mutex_);
   limit_ = limit;
-  tracing_ = true;
+  tracing_ = true, nodes_ = nodes;
 }
 
 void Reports::trace(Traced span) {
@@ -55,7 +55,7 @@ void Reports::trace(Traced span) {
 
 std::pair<std::vector<Traced>, size_t> Reports::stop_trace() {
   std::lock_guard lock(mutex_);
-  tracing_ = false;
+  tracing_ = nodes_ = false;
   return {std::exchange(spans_, {}), std::exchange(dropped_, 0)};
 }
 

@@ -45,7 +45,8 @@ class Reports {
   std::vector<Notice> take_notices();
 
   bool tracing() const { return tracing_.load(std::memory_order_relaxed); }
-  void start_trace(size_t limit);
+  bool tracing_nodes() const { return nodes_.load(std::memory_order_relaxed); }
+  void start_trace(size_t limit, bool nodes);
   void trace(Traced span);
   // The spans, and how many more there were.
   std::pair<std::vector<Traced>, size_t> stop_trace();
@@ -54,7 +55,7 @@ class Reports {
   std::mutex mutex_;
   int eventfd_;
   std::vector<Notice> notices_;
-  std::atomic<bool> has_notices_{false}, tracing_{false};
+  std::atomic<bool> has_notices_{false}, tracing_{false}, nodes_{false};
   std::vector<Traced> spans_;
   size_t limit_ = 0, dropped_ = 0;
 };

@@ -60,6 +60,7 @@ struct Request : Ticket, Arguments {
   bool dropped = false;
   size_t runs = 0;  // Those under way with rows of it.
   int64_t queued_at = 0, poll_until = 0;
+  int64_t began_at = 0, ended_at = 0, run_rows = 0;
 };
 
 }  // namespace opstage

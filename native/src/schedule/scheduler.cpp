@@ -229,8 +229,9 @@ void Scheduler::run(Job& job, Lock& lock) {
   if (policy_.queued() || policy_.running().size() > 1) crowded_until_ = job.started + kCrowdedNs;
   for (size_t i = 0; i < job.tickets.size(); ++i) {
     Request& request = job.request(i);
-    ++request.runs;
+    ++request.runs, request.run_rows = job.rows;
     if (request.started.exchange(true) || !counted) continue;
+    request.began_at = job.started;
     client.stats.waits[request.priority].record(job.started - request.queued_at);
     trace_wait(request, kQueued[request.priority], job.started);
   }
@@ -299,7 +300,7 @@ Scheduler::Outcome Scheduler::attempt(Job& job) try {
 }
 
 void Scheduler::settle(Request& request, const Job& job, const Outcome& outcome, int64_t now) {
-  --request.runs;
+  --request.runs, request.ended_at = now;
   if (outcome.error && job.tickets.size() > 1 && !request.cancelled) {
     // The batch is halved until the guilty request fails alone.
     request.most_in_run = (job.tickets.size() + 1) / 2;
@@ -396,6 +397,21 @@ RunStats Scheduler::stats(const Client& client) {
     }
   }
   return stats;
+}
+
+std::optional<std::tuple<int64_t, int64_t, int64_t>> Scheduler::ran(const Request& request) {
+  Lock lock(lock_);
+  if (!request.began_at) return {};
+  return {{request.began_at, request.runs ? now_ns() : request.ended_at, request.run_rows}};
+}
+
+bool Scheduler::at_rest(size_t dozing) {
+  auto cancelled = [](const Plan* plan) { return static_cast<const Job*>(plan)->cancelled.load(); };
+  Lock lock(lock_);
+  const auto running = policy_.running();
+  const bool may_start = !paused_ && (dozing ? policy_.may_start_any(now_ns()) : policy_.queued());
+  return running.size() == dozing && std::ranges::none_of(running, cancelled) && !may_start &&
+         finished_.size() == 0;
 }
 
 int64_t Scheduler::overdue_ns(const Client& client) {

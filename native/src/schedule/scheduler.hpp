@@ -51,6 +51,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   size_t waiting(const Client& client, size_t priority);
   RunStats stats(const Client& client);
+  // When its first run began, when its last ended or else now, and the rows in that one.
+  std::optional<std::tuple<int64_t, int64_t, int64_t>> ran(const Request& request);
+  // Whether this many runs are all that it has to wait for, and nothing else can start meanwhile.
+  bool at_rest(size_t dozing);
   // How long one of its runs has gone on since it was cancelled.
   int64_t overdue_ns(const Client& client);
   void add_lane(Client& client, Lane& lane);
