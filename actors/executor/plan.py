@@ -76,7 +76,10 @@ def plan_key(digest: str, spec: ModelSpec, registry: Registry, context: DeviceCo
         context.backend.ordinal is not None,
         {name: repr(getattr(options, name)) for name in {*options.__struct_fields__} - _NOT_IN_KEY},
         [bundle.digest for bundle in spec.bundles],
-        [ascii((str(o), o.signature.text, o.row_wise)) for o in registry.offers.values()],
+        [
+            ascii((str(o), o.signature.text, o.row_wise, o.reads_constants))
+            for o in registry.offers.values()
+        ],
         _digests(spec.states),
         tuning,
     )

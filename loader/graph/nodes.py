@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, ModelProto, NodeProto, helper
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper
 
 from opstage.errors import LoadError
 from opstage.loader.graph.copy import Graph
@@ -41,6 +41,8 @@ class OpNode:
     label: str
     """Its name, or its path if it has none."""
     attributes: dict[str, Attribute]
+    constants: dict[int, TensorProto] = field(default_factory=dict)
+    """The inputs that the graph fixes, by index, if its op reads them."""
 
 
 def find_nodes(graph: Graph, ops: Container[tuple[str, str]]) -> list[OpNode]:

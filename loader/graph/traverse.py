@@ -29,6 +29,11 @@ def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
             yield f"{attribute.name}[{index}]", graph
 
 
+def graphs(top: GraphProto) -> list[GraphProto]:
+    """This graph, and all that are nested in it."""
+    return [top, *(graph for _, node in walk(top.node) for _, graph in subgraphs(node))]
+
+
 def walk(nodes: Iterable[NodeProto], prefix: str = "") -> Iterator[tuple[str, NodeProto]]:
     """These nodes and those of their subgraphs, each with a path such as "3/then_branch/0"."""
     for index, node in enumerate(_paced(nodes)):

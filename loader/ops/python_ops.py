@@ -118,14 +118,22 @@ class Context:
     def persistent(
         self, key: str, shape: int | Sequence[int], dtype: DTypeLike = np.float32
     ) -> Array:
-        """Zeroed at first, and the same for this node and key until the executor stops."""
+        """Zeroed at first, and the same for this node and key until it is released."""
         with self._instance.lock:
             if (array := self._instance.persistent.get(key)) is None:
                 array = self._instance.persistent[key] = self.workspace(shape, dtype)
                 array[...] = 0
         if array.shape != _sizes(shape) or array.dtype != dtype:
-            raise ValueError(f"persistent memory {key!r} is already {array.dtype}{array.shape}")
+            raise ValueError(
+                f"persistent memory {key!r} is already {array.dtype}{array.shape}; call "
+                "release_persistent first"
+            )
         return array
+
+    def release_persistent(self, key: str) -> None:
+        """Forget a key, so that it may have another shape. Its array lasts while it is held."""
+        with self._instance.lock:
+            self._instance.persistent.pop(key, None)
 
     def cancelled(self) -> bool:
         """Whether nobody wants this run's answer any more."""
@@ -190,6 +198,17 @@ class Instance:
             ]
         except _UnknownRankError:
             return []
+
+
+def reads_constants(cls: type) -> bool:
+    """Whether its `prepare` has an argument that is required, or is named `constants`."""
+    if not callable(prepare := getattr(cls, "prepare", None)):
+        return False
+    unbound = inspect.isfunction(inspect.getattr_static(cls, "prepare"))
+    return any(
+        (each.default is each.empty or each.name == "constants") and each.kind < each.VAR_POSITIONAL
+        for each in list(inspect.signature(prepare).parameters.values())[unbound:]
+    )
 
 
 def _takes_attributes(cls: Any) -> bool:

@@ -11,10 +11,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from opstage import _core
 from opstage.errors import LoadError
+from opstage.loader.graph.constants import constant_inputs
 from opstage.loader.graph.copy import Graph
 from opstage.loader.graph.encode import encode
 from opstage.loader.graph.nodes import Attribute, OpNode, find_nodes, read_node
@@ -23,8 +24,9 @@ from opstage.loader.graph.traverse import op_key, op_of
 from opstage.loader.graph.weights import is_external, location_of
 from opstage.loader.libraries.bundle import Bundle
 from opstage.loader.libraries.library import turns_of
+from opstage.loader.ops.constants import Constants, check_types, prepare_native
 from opstage.loader.ops.ort_ops import check_distinct
-from opstage.loader.ops.python_ops import Instance, declaration_of
+from opstage.loader.ops.python_ops import Instance, declaration_of, reads_constants
 from opstage.loader.ops.signature import OpSignature
 from opstage.loader.packages.package import NodeState
 from opstage.loader.store.store import WeightLease
@@ -49,6 +51,10 @@ class Offer:
     turns: _core.Turns | None = None
     """Likewise."""
 
+    @property
+    def reads_constants(self) -> bool:
+        return reads_constants(self.op) if isinstance(self.op, type) else self.op.reads_constants
+
     def __str__(self) -> str:
         return f"{self.domain}::{self.name}"
 
@@ -72,7 +78,8 @@ class SavedNode(msgspec.Struct, frozen=True, array_like=True):
     path: str
     proto: bytes
     blobs: list[str]
-    """Those that hold its large attributes."""
+    """Those that hold its large attributes and constants."""
+    constants: dict[int, bytes]
 
 
 class Registry:
@@ -128,7 +135,8 @@ class Registry:
         if graph.proto and static_shapes is not None:
             fix_shapes(graph.proto, static_shapes)
         found = find_nodes(graph, self.offers)
-        self._set_up(graph.label, found, states, made, abandoned)
+        self._add_constants(graph, found)
+        self._set_up(graph.label, graph.weights, found, states, made, abandoned)
         saved = list(map(_save, found))
         for node, bound in zip(found, self.nodes, strict=True):
             _point_at(node, bound.op_type)
@@ -140,18 +148,29 @@ class Registry:
         self,
         label: str,
         weights: WeightLease,
-        saved: Iterable[SavedNode],
+        saved: Sequence[SavedNode],
         states: Mapping[str, NodeState],
         made: list[_core.Node],
         abandoned: Callable[[], bool],
     ) -> None:
         """Make the instances for a graph that `bind` has pointed at others like them."""
         found = [read_node(label, weights, NodeProto.FromString(n.proto), n.path) for n in saved]
-        self._set_up(label, found, states, made, abandoned)
+        for node, kept in zip(found, saved, strict=True):
+            node.constants.update({i: TensorProto.FromString(t) for i, t in kept.constants.items()})
+            for tensor in filter(is_external, node.constants.values()):
+                weights.map(location_of(tensor))  # One that is missing is no failure of the op's.
+        self._set_up(label, weights, found, states, made, abandoned)
+
+    def _add_constants(self, graph: Graph, found: Sequence[OpNode]) -> None:
+        readers = {n.path: n for n in found if self.offers[op_of(n.proto)].reads_constants}
+        if readers and graph.proto:
+            for path, tensors in constant_inputs(graph, readers).items():
+                readers[path].constants.update(tensors)
 
     def _set_up(
         self,
         model: str,
+        weights: WeightLease,
         found: Sequence[OpNode],
         states: Mapping[str, NodeState],
         made: list[_core.Node],
@@ -170,7 +189,7 @@ class Registry:
             unique = f"{offer.name}.{index}"
             try:
                 saved = states.get(node.path)
-                native = _instantiate(offer, node, unique, label, saved, made, abandoned)
+                native = _instantiate(offer, node, weights, unique, label, saved, made, abandoned)
             except BaseException as error:  # An op that calls sys.exit must not end the runtime.
                 cause = None if isinstance(error, _core.Error) else error
                 reason = repr(error) if cause and isinstance(offer.op, type) else error
@@ -244,6 +263,7 @@ class Registry:
 def _instantiate(
     offer: Offer,
     node: OpNode,
+    weights: WeightLease,
     unique: str,
     label: str,
     state: NodeState | None,
@@ -254,12 +274,15 @@ def _instantiate(
     spec = _core.NodeSpec(
         unique, label, inputs, outputs, offer.signature.overloads(inputs, outputs)
     )
+    check_types(node.constants, offer.signature)
     if isinstance(offer.op, type):
         instance = Instance(offer.op, node.attributes)
         infer = instance.infer_shapes if hasattr(offer.op, "infer_shapes") else None
         thread_safe = declaration_of(offer.op).thread_safe
         made.append(_core.Node.python(spec, instance.execute, infer, thread_safe))
-        if hasattr(instance.op, "prepare"):
+        if offer.reads_constants:
+            instance.op.prepare(Constants(weights, node.constants))
+        elif hasattr(instance.op, "prepare"):
             instance.op.prepare()
         return made[-1]
     attributes = {name: _tensors(value) for name, value in node.attributes.items()}
@@ -268,7 +291,7 @@ def _instantiate(
     if state:
         made[-1].deserialize(state.data)
     else:
-        made[-1].prepare()
+        prepare_native(made[-1], weights, node.constants)
     return made[-1]
 
 
@@ -292,8 +315,11 @@ def _tensors(value: Attribute) -> list[np.ndarray[Any, Any]]:
 
 def _save(node: OpNode) -> SavedNode:
     held = (t for attribute in node.proto.attribute for t in (attribute.t, *attribute.tensors))
-    blobs = [location_of(tensor) for tensor in held if is_external(tensor)]
-    return SavedNode(node.path, b"".join(encode(node.proto)), blobs)
+    blobs = [
+        location_of(tensor) for tensor in (*held, *node.constants.values()) if is_external(tensor)
+    ]
+    constants = {index: tensor.SerializeToString() for index, tensor in node.constants.items()}
+    return SavedNode(node.path, b"".join(encode(node.proto)), blobs, constants)
 
 
 def _point_at(node: OpNode, unique: str) -> None:

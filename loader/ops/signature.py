@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 
@@ -69,14 +69,14 @@ class OpSignature(msgspec.Struct, frozen=True):
                 raise TypeError(f"an op's domain, name and signature are strings, not {text!r}")
         return cls.parse(signature)
 
-    def types(self, slot: Slot) -> tuple[str, ...]:
-        """The element types that a slot may have."""
-        return self.variables.get(slot.type, (slot.type,))
+    def choices(self, name: str) -> tuple[str, ...]:
+        """The element types that a slot's type or variable stands for."""
+        return self.variables.get(name, (name,))
 
     def overloads(self, inputs: Sequence[bool], outputs: Sequence[bool]) -> list[Overload]:
         """Each concrete binding for a node with these slots present, as their type codes."""
-        taken = self._present(self.inputs, inputs, "input")
-        given = self._present(self.outputs, outputs, "output")
+        taken = self.filled("input", inputs)
+        given = self.filled("output", outputs)
         used = [name for name in self.variables if name in taken]
         for name in given:
             if name in self.variables and name not in used and len(self.variables[name]) > 1:
@@ -94,8 +94,9 @@ class OpSignature(msgspec.Struct, frozen=True):
             found.append((tuple(codes[t] for t in taken), tuple(codes[t] for t in given)))
         return found
 
-    def _present(self, slots: tuple[Slot, ...], present: Sequence[bool], side: str) -> list[str]:
-        """The type or variable of each slot that the node fills."""
+    def filled(self, side: Literal["input", "output"], present: Sequence[bool]) -> list[str]:
+        """The type or variable of each slot that a node fills."""
+        slots = self.inputs if side == "input" else self.outputs
         filled = [index for index, there in enumerate(present) if there]
         count = filled[-1] + 1 if filled else 0
         if slots and slots[-1].variadic:

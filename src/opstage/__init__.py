@@ -23,6 +23,7 @@ from opstage.errors import (
     UntrustedCodeError,
     WorkerDiedError,
 )
+from opstage.joining import join_models
 from opstage.loader.build.builder import build_ops, get_include
 from opstage.loader.libraries.recipe import Library
 from opstage.loader.ops.op_model import op_model
@@ -77,6 +78,7 @@ __all__ = [
     "build_ops",
     "events",
     "get_include",
+    "join_models",
     "op",
     "op_model",
     "open_runtime",

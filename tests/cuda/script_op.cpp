@@ -52,6 +52,9 @@ struct Script {
         case PERSISTENT:
           persistent = ctx.persistent<char>("state", a).data();
           break;
+        case RELEASE:
+          ctx.release_persistent("state");
+          break;
         case UNTIL_CANCELLED:
           while (!ctx.cancelled()) usleep(200);
           break;

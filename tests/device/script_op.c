@@ -79,6 +79,9 @@ static opstage_status* play(void* data) {
       case PERSISTENT:
         if (!(f.persistent = api->persistent(f.ctx, "state", (size_t)a))) return NULL;
         break;
+      case RELEASE:
+        if (!api->release_persistent(f.ctx, "state")) return NULL;
+        break;
       case BUMP:
         ++f.self->bumps;
         store(a, ++*f.persistent);

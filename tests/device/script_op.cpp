@@ -65,6 +65,9 @@ struct Frame {
         case PERSISTENT:
           persistent = ctx->persistent<int64_t>("state", a / 8);
           break;
+        case RELEASE:
+          ctx->release_persistent("state");
+          break;
         case BUMP:
           ++self->bumps;
           store(a, ++*persistent);

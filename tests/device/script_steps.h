@@ -24,7 +24,8 @@ enum {
   READ,
   SLEEP,
   MALLOCS,
-  LOCATE
+  LOCATE,
+  RELEASE
 };
 enum { MAIN = -1, CELLS = 8 };
 

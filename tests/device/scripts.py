@@ -21,7 +21,7 @@ MAIN = -1
 CELLS = 8
 _END, _ID, _LAUNCH, _BACKGROUND, _JOIN, _RECORD, _WAIT, _PARALLEL, _WORKSPACE, _RECALL = range(10)
 _PERSISTENT, _BUMP, _UNTIL_CANCELLED, _FAIL, _RAISE, _HOLD, _READ, _SLEEP = range(10, 18)
-_MALLOCS, _LOCATE = range(18, 20)
+_MALLOCS, _LOCATE, _RELEASE = range(18, 21)
 
 _kept = []
 """Whatever an op has the address of. Background work may read it after its test has failed."""
@@ -87,6 +87,10 @@ def recall(flag):
 
 def persistent(size=8):
     return _PERSISTENT, size, 0
+
+
+def release():
+    return _RELEASE, 0, 0
 
 
 def bump(flag):
@@ -227,6 +231,8 @@ class _Frame:
             _add(a, 2 * int(self.workspace[0]))  # Python ops have no argument blocks.
         elif code == _PERSISTENT:
             self.persistent = ctx.persistent("state", a // 8, np.int64)
+        elif code == _RELEASE:
+            ctx.release_persistent("state")
         elif code == _BUMP:
             self.persistent[0] += 1
             _at(a).value = self.persistent[0]

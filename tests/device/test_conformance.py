@@ -248,6 +248,17 @@ async def test_steady_static_runs_ask_the_back_end_for_nothing(backend):
         assert backend.calls == before
 
 
+async def test_persistent_memory_that_is_released_under_background_work_is_reused_later(backend):
+    done = s.Flag()
+    work = s.background("a", s.linger(10), s.bump(s.Flag()), s.signal(done))
+    async with opstage.open_runtime(device=backend) as runtime:
+        model = await s.load(runtime)
+        await s.play(model, s.persistent(MB), work)
+        await s.play(model, s.release(), s.workspace(MB))
+        await s.play(model, s.workspace(MB), s.workspace(MB), s.launch("a"))
+        assert (done.value, (await model.memory_stats()).allocated_bytes) == (1, 0)
+
+
 async def test_an_output_that_outlives_the_runtime_goes_back_to_the_back_end(backend):
     async with opstage.open_runtime(device=backend) as runtime:
         model = await s.load(runtime)

@@ -97,6 +97,34 @@ async def test_an_op_s_memory_comes_from_the_cache_and_only_the_persistent_stays
         assert backend.count("allocate") == asked
 
 
+@pytest.mark.parametrize("language", s.LANGUAGES)
+async def test_released_persistent_memory_may_grow_and_starts_from_zero(language):
+    count = s.Flag()
+    async with opstage.open_runtime() as runtime:
+        model = await s.load(runtime, language)
+        await s.play(model, s.release(), s.persistent(MB), s.bump(count))
+        with pytest.raises(opstage.RunError, match="call release_persistent first"):
+            await s.play(model, s.persistent(2 * MB))
+        await s.play(model, s.persistent(MB), s.release(), s.bump(count))
+        assert count.value == 2
+        await s.play(model, s.persistent(2 * MB), s.bump(count))
+        assert (count.value, (await model.memory_stats()).allocated_bytes) == (1, 2 * MB)
+
+
+@pytest.mark.parametrize("language", ["c", "c++"])
+async def test_released_memory_lasts_while_earlier_background_work_may_use_it(language):
+    gate, count = s.Flag(), s.Flag()
+    async with opstage.open_runtime() as runtime:
+        model = await s.load(runtime, language)
+        await s.play(model, s.persistent(MB), s.background("a", s.hold(gate), s.bump(count)))
+        for _ in range(3):
+            await s.play(model, s.release(), s.persistent(MB), s.workspace(MB, mark=7))
+        assert (await model.memory_stats()).allocated_bytes == 4 * MB
+        gate.set()
+        await s.play(model, s.launch("a"))
+        assert (count.value, (await model.memory_stats()).allocated_bytes) == (1, MB)
+
+
 @pytest.mark.parametrize("options", [{}, {"static_shapes": {"x": (8, 128)}}], ids=str)
 async def test_steady_runs_of_a_graph_ask_the_back_end_for_no_more(options):
     graph = model_of("""g (float[b, n] x) => (float[b, b] y) {

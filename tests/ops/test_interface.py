@@ -276,7 +276,7 @@ def test_the_notes_list_every_op_of_every_source_file():
     notes = {
         (n.abi, n.domain, n.name, n.signature) for n in read_bundle(opstage.Library(ops())).notes()
     }
-    assert {(1, "demo", "Shift", "float32 -> float32"), (1, "demo", "Sum", "T... -> T")} < notes
+    assert {(2, "demo", "Shift", "float32 -> float32"), (2, "demo", "Sum", "T... -> T")} < notes
     assert len(notes) == 1 + (HERE / "ops.cpp").read_text().count("OPSTAGE_OP(")
 
 

@@ -15,7 +15,7 @@ extern "C" {
 
 /* Raised when the host's table grows: a host refuses a library built for a later version. */
 #ifndef OPSTAGE_ABI_VERSION
-#define OPSTAGE_ABI_VERSION 1
+#define OPSTAGE_ABI_VERSION 2
 #endif
 
 /* Element types, numbered as in ONNX. */
@@ -46,6 +46,8 @@ enum {
 typedef struct opstage_status opstage_status;
 /* A node's attributes. They, and their tensors, outlive the node's instance. */
 typedef struct opstage_attributes opstage_attributes;
+/* A node's constant inputs. They, and their tensors, outlive the node's instance too. */
+typedef struct opstage_constants opstage_constants;
 /* One call of `execute`. Any thread may use it until that call has returned and been joined. */
 typedef struct opstage_context opstage_context;
 /* One call of `infer_shapes`. */
@@ -108,7 +110,8 @@ typedef struct opstage_host {
   /* Memory is aligned to 64 bytes and counts towards the model's limit. Each of these may fail. */
   /* Uninitialised, and valid as long as the context. */
   void* (*workspace)(opstage_context*, size_t bytes);
-  /* Zeroed at first; the same for this node and key until the executor stops. It cannot grow. */
+  /* Zeroed at first; the same for this node and key until it is released or the executor stops.
+   * It cannot grow. */
   void* (*persistent)(opstage_context*, const char* key, size_t bytes);
   /* A read-only copy of `data`, where the op's work can read it. Valid as long as the context. */
   const void* (*arguments)(opstage_context*, const void* data, size_t bytes);
@@ -154,6 +157,15 @@ typedef struct opstage_host {
 
   /* The back end's own handle: on CUDA, a CUstream. */
   void* (*stream_handle)(opstage_stream*);
+
+  /* Since version 2. */
+
+  /* An input that the graph fixes: read-only, and in the host's memory even on a GPU. NULL if the
+   * node leaves it out, or if it is computed or a caller can give it. */
+  const opstage_tensor* (*constant)(const opstage_constants*, size_t index);
+  /* Forgets a key, so that `persistent` makes new memory for it. The old memory is freed once the
+   * node's calls that have begun, and the work that they launch, have ended. May fail. */
+  int (*release_persistent)(opstage_context*, const char* key);
 } opstage_host;
 
 enum {
@@ -189,6 +201,8 @@ typedef struct opstage_op {
    * work runs at once, to queue kernels. Each stream that the call asks for or launches on follows
    * the main stream's work so far, and a join holds up the main stream, not the caller. */
   opstage_status* (*execute_cuda)(void* self, opstage_context*);
+  /* Replaces `prepare`, for an op that reads its node's constant inputs. */
+  opstage_status* (*prepare_constants)(void* self, const opstage_constants*);
 } opstage_op;
 
 typedef struct opstage_library {
@@ -251,14 +265,25 @@ void opstage_query(const opstage_host* host, opstage_library* library) {
                          domain "\0" name "\0" signature};            \
   OPSTAGE_KEEP_("opstage_ops", sizeof(void*)) static const opstage_op* opstage_entry_##op = &op
 
+/* Older C compilers only warn of a function with the wrong type, which would crash when called. */
+#ifdef __cplusplus
+#define OPSTAGE_STRICT_
+#else
+#define OPSTAGE_STRICT_ _Pragma("GCC diagnostic error \"-Wincompatible-pointer-types\"")
+#endif
+
 /* Defines an op in C. The rest are designated members: `.execute = run, .create = make`. */
+/* clang-format off */
 #define OPSTAGE_C_OP(id, op_domain, op_name, op_signature, ...)                 \
+  _Pragma("GCC diagnostic push") OPSTAGE_STRICT_                                \
   static const opstage_op opstage_op_##id = {.struct_size = sizeof(opstage_op), \
                                              .domain = op_domain,               \
                                              .name = op_name,                   \
                                              .signature = op_signature,         \
                                              __VA_ARGS__};                      \
+  _Pragma("GCC diagnostic pop")                                                 \
   OPSTAGE_REGISTER(opstage_op_##id, op_domain, op_name, op_signature)
+/* clang-format on */
 #endif /* OPSTAGE_HOST */
 
 #ifdef __cplusplus

@@ -9,6 +9,7 @@
 
 #include <cstring>
 #include <initializer_list>
+#include <opstage/signature.hpp>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -368,6 +369,29 @@ class Attributes {
   const opstage_attributes* handle_;
 };
 
+/// The inputs of a node that its graph fixes, for `prepare`. They are in the host's memory. A copy
+/// of this, and the views that it gives, last as long as the op.
+class Constants {
+ public:
+  explicit Constants(const opstage_constants* handle) : handle_(handle) {}
+
+  /// False if the node leaves this input out, or if it is computed or a caller can give it.
+  bool has(size_t index) const { return opstage_api->constant(handle_, index); }
+
+  template <class T = void>
+  Tensor<const T> get(size_t index) const {
+    const opstage_tensor* tensor = opstage_api->constant(handle_, index);
+    if (tensor && detail::holds<T>(tensor->type)) return Tensor<const T>(*tensor);
+    throw Error("input " + detail::decimal(index) +
+                (tensor ? detail::mismatch<T>(tensor->type)
+                        : " is not a constant; make it an initializer that is not also an input "
+                          "of the graph"));
+  }
+
+ private:
+  const opstage_constants* handle_;
+};
+
 // Shape inference
 
 namespace detail {
@@ -545,11 +569,18 @@ class Context {
     return {static_cast<T*>(check(opstage_api->workspace(handle_, bytes<T>(count)))), count};
   }
 
-  /// Zeroed at first, and the same for this node and key until the executor stops.
+  /// Zeroed at first, and the same for this node and key until it is released or the executor
+  /// stops.
   template <class T>
   Span<T> persistent(const std::string& key, size_t count) {
     void* memory = opstage_api->persistent(handle_, key.c_str(), bytes<T>(count));
     return {static_cast<T*>(check(memory)), count};
+  }
+
+  /// Forgets a key, so that `persistent` makes new memory for it, of any size. The old memory stays
+  /// valid for the calls that have begun, this one too, and for the work that they launch.
+  void release_persistent(const std::string& key) {
+    check(opstage_api->release_persistent(handle_, key.c_str()));
   }
 
   /// A read-only copy, where launched work can read it. Valid as long as a workspace.
@@ -735,9 +766,17 @@ struct Again;
   constexpr bool names_##member<                                                          \
       Op, decltype(static_cast<void>(                                                     \
               &std::enable_if_t<can_derive<Op>, Both<Op, Rival_##member>>::member))> = false
-#define OPSTAGE_DETECT_FLAG_(member)                                                  \
-  OPSTAGE_DETECT_(member, std::enable_if_t<!std::is_function_v<decltype(Op::member)>, \
-                                           std::bool_constant<bool(Op::member)>>())
+// GCC reports the use of a member that is not static, so that is ruled out first.
+#define OPSTAGE_DETECT_FLAG_(member)                                                            \
+  template <class Op>                                                                           \
+  auto owns_##member(int) -> std::is_member_pointer<decltype(&Op::member)>;                     \
+  template <class Op>                                                                           \
+  std::false_type owns_##member(...);                                                           \
+  template <class Op>                                                                           \
+  using Sharing_##member = std::enable_if_t<!decltype(owns_##member<Op>(0))::value, Op>;        \
+  OPSTAGE_DETECT_(member,                                                                       \
+                  std::enable_if_t<!std::is_function_v<decltype(Sharing_##member<Op>::member)>, \
+                                   std::bool_constant<bool(Sharing_##member<Op>::member)>>())
 OPSTAGE_DETECT_(infer_shapes,
                 Op::infer_shapes(std::declval<const Attributes&>(), std::declval<Shapes&>()));
 OPSTAGE_DETECT_(prepare, std::declval<Op&>().prepare());
@@ -749,6 +788,19 @@ OPSTAGE_DETECT_FLAG_(thread_safe);
 OPSTAGE_DETECT_FLAG_(row_wise);
 #undef OPSTAGE_DETECT_FLAG_
 #undef OPSTAGE_DETECT_
+
+template <class Op, class = void>
+constexpr bool has_execute = false;
+template <class Op>
+constexpr bool has_execute<Op, decltype(static_cast<void>(
+                                   std::declval<Op&>().execute(std::declval<Context&>())))> = true;
+
+/// The braces keep a template of that name, which would take anything, from being called.
+template <class Op, class = void>
+constexpr bool reads_constants = false;
+template <class Op>
+constexpr bool reads_constants<Op, decltype(static_cast<void>(std::declval<Op&>().prepare(
+                                       {std::declval<Constants&>()})))> = true;
 
 /// Converts to a pointer to Attributes, and not, as such a pointer would, to bool or void*.
 struct AttributesPointer {
@@ -787,7 +839,9 @@ constexpr bool hides_constructor() {
 template <class Op, bool constructor, bool infer_shapes, bool prepare, bool serialize,
           bool deserialize, bool execute_cuda, bool thread_safe, bool row_wise>
 struct Members {
-  static_assert(has_constructor<Op> || !(constructor || hides_constructor<Op>()),
+  static_assert(has_execute<Op>, "an op's execute must be public: void execute(opstage::Context&)");
+  static_assert(has_constructor<Op> || (std::is_default_constructible_v<Op> &&
+                                        !(constructor || hides_constructor<Op>())),
                 "an op's constructor must be public: explicit Op(const opstage::Attributes&)");
 #define OPSTAGE_REQUIRE_(member, form)                               \
   static_assert(has_##member<Op> || !(member || names_##member<Op>), \
@@ -795,14 +849,20 @@ struct Members {
                 "; rename a member that is meant for something else")
   OPSTAGE_REQUIRE_(infer_shapes,
                    "static void infer_shapes(const opstage::Attributes&, opstage::Shapes&)");
-  OPSTAGE_REQUIRE_(prepare, "void prepare()");
+  static_assert(reads_constants<Op> || has_prepare<Op> || !(prepare || names_prepare<Op>),
+                "an op's prepare must be public: void prepare() or void prepare(const "
+                "opstage::Constants&); rename a member that is meant for something else");
   OPSTAGE_REQUIRE_(serialize, "std::string serialize() const");
   OPSTAGE_REQUIRE_(deserialize, "void deserialize(std::string_view)");
   OPSTAGE_REQUIRE_(execute_cuda, "void execute_cuda(opstage::Context&)");
   OPSTAGE_REQUIRE_(thread_safe, "static constexpr bool thread_safe");
   OPSTAGE_REQUIRE_(row_wise, "static constexpr bool row_wise");
 #undef OPSTAGE_REQUIRE_
-  static_assert(has_serialize<Op> == has_deserialize<Op>, "serialize and deserialize go together");
+  static_assert((has_serialize<Op> || serialize || names_serialize<Op> || !has_deserialize<Op>) &&
+                    (has_deserialize<Op> || deserialize || names_deserialize<Op> ||
+                     !has_serialize<Op>),
+                "serialize and deserialize go together: std::string serialize() const and void "
+                "deserialize(std::string_view)");
 };
 
 /// OPSTAGE_OP asks for this in an explicit instantiation, where GCC checks no access. That is how
@@ -834,7 +894,7 @@ struct Adapter {
         *self = new Op(attributes);
       } else if constexpr (std::is_constructible_v<Op, Attributes>) {
         *self = new Op(std::move(attributes));
-      } else {
+      } else if constexpr (std::is_default_constructible_v<Op>) {
         *self = new Op();
       }
     });
@@ -867,6 +927,11 @@ struct Adapter {
     return guard([&] { static_cast<Op*>(self)->prepare(); });
   }
 
+  static opstage_status* prepare_constants(void* self, const opstage_constants* handle) {
+    Constants constants(handle);
+    return guard([&] { static_cast<Op*>(self)->prepare({constants}); });
+  }
+
   static opstage_status* serialize(const void* self, opstage_writer* writer) {
     return guard([&] {
       const std::string state(static_cast<const Op*>(self)->serialize());
@@ -891,12 +956,16 @@ constexpr opstage_op describe(const char* domain, const char* name, const char* 
   op.instance_alignment = alignof(Op);
   op.create = Adapter<Op>::create;
   op.destroy = destroy<Op>;
-  op.execute = Adapter<Op>::execute;
+  if constexpr (has_execute<Op>) op.execute = Adapter<Op>::execute;
   if constexpr (has_thread_safe<Op>) op.flags = Op::thread_safe ? OPSTAGE_THREAD_SAFE : 0;
   if constexpr (has_row_wise<Op>) op.flags |= Op::row_wise ? OPSTAGE_ROW_WISE : 0;
   if constexpr (has_execute_cuda<Op>) op.execute_cuda = Adapter<Op>::execute_cuda;
   if constexpr (has_infer_shapes<Op>) op.infer_shapes = Adapter<Op>::infer_shapes;
-  if constexpr (has_prepare<Op>) op.prepare = Adapter<Op>::prepare;
+  if constexpr (reads_constants<Op>) {
+    op.prepare_constants = Adapter<Op>::prepare_constants;
+  } else if constexpr (has_prepare<Op>) {
+    op.prepare = Adapter<Op>::prepare;
+  }
   if constexpr (has_serialize<Op> && has_deserialize<Op>) {
     op.serialize = Adapter<Op>::serialize;
     op.deserialize = Adapter<Op>::deserialize;
@@ -914,7 +983,7 @@ constexpr opstage_op describe(const char* domain, const char* name, const char* 
 ///
 ///   explicit Op(const opstage::Attributes&);
 ///   static void infer_shapes(const opstage::Attributes&, opstage::Shapes&);
-///   void prepare();
+///   void prepare();  or  void prepare(const opstage::Constants&);
 ///   std::string serialize() const;  with  void deserialize(std::string_view);
 ///   void execute_cuda(opstage::Context&);
 ///   static constexpr bool thread_safe = true;
@@ -922,16 +991,19 @@ constexpr opstage_op describe(const char* domain, const char* name, const char* 
 #define OPSTAGE_OP(Op, domain, name, signature) \
   OPSTAGE_OP_(__COUNTER__, domain, name, signature, Op)
 #define OPSTAGE_OP_(number, ...) OPSTAGE_OP_NUMBERED_(number, __VA_ARGS__)
-#define OPSTAGE_OP_NUMBERED_(number, domain, name, signature, ...)                             \
+#define OPSTAGE_OP_NUMBERED_(number, domain, name, text, ...)                                  \
   static constexpr opstage_op opstage_op_##number =                                            \
-      ::opstage::detail::describe<__VA_ARGS__>(domain, name, signature);                       \
+      ::opstage::detail::describe<__VA_ARGS__>(domain, name, text);                            \
   extern "C++" {                                                                               \
   namespace {                                                                                  \
   template <class Members>                                                                     \
-  struct opstage_check_##number : Members {};                                                  \
+  struct opstage_check_##number                                                                \
+      : Members,                                                                               \
+        ::opstage::detail::signature::Require<opstage_check_##number<Members>,                 \
+                                              ::opstage::detail::signature::check(text)> {};   \
   template struct opstage_check_##number<decltype(::opstage::detail::members<__VA_ARGS__>())>; \
   }                                                                                            \
   }                                                                                            \
-  OPSTAGE_REGISTER(opstage_op_##number, domain, name, signature)
+  OPSTAGE_REGISTER(opstage_op_##number, domain, name, text)
 
 #endif

@@ -3,6 +3,7 @@
 #include "bindings/python_node.hpp"
 #include "ops/host.hpp"
 #include "ops/native_node.hpp"
+#include "ort/weights.hpp"
 
 namespace opstage {
 namespace {
@@ -61,6 +62,20 @@ std::shared_ptr<Node> make_native(const NodeSpec& spec, const Op& op, nb::dict g
   });
 }
 
+void prepare(Node& node, nb::dict arrays, nb::dict stored) {
+  auto constants = std::make_unique<Constants>();
+  for (auto [index, array] : arrays) {
+    std::vector<nb::object> keep;
+    constants->tensors.try_emplace(nb::cast<size_t>(index), to_value(array, keep));
+  }
+  for (auto [index, tensor] : stored) {
+    const auto [type, shape, handle] = nb::cast<std::tuple<int, Shape, Handle<ort::Blob>*>>(tensor);
+    const auto blob = handle->get();
+    constants->tensors.try_emplace(nb::cast<size_t>(index), type, shape, blob->bytes(), blob);
+  }
+  without_gil([&] { native(node).prepare(std::move(constants)); });
+}
+
 void set_kernels(Node& node, const std::vector<std::pair<Tensors, Op>>& given) {
   without_gil([&] {
     std::vector<std::shared_ptr<const Kernel>> kernels;
@@ -102,6 +117,7 @@ void bind_libraries(nb::module_& module) {
       .def_prop_ro("name", [](Op& op) { return lenient_text(op.name); })
       .def_prop_ro("signature", [](Op& op) { return lenient_text(op.signature); })
       .def_prop_ro("has_state", [](Op& op) { return op.hooks.serialize != nullptr; })
+      .def_prop_ro("reads_constants", [](Op& op) { return op.hooks.prepare_constants != nullptr; })
       .def_prop_ro("row_wise", [](Op& op) { return (op.hooks.flags & OPSTAGE_ROW_WISE) != 0; })
       .def_prop_ro("layout", [](Op& op) {
         return std::pair(op.hooks.instance_size, op.hooks.instance_alignment);
@@ -123,7 +139,7 @@ void bind_ops(nb::module_& module) {
       .def_static("python", make_python_node, "spec"_a, "execute"_a, "infer"_a.none(),
                   "thread_safe"_a)
       .def_prop_ro("infers_shapes", &Node::infers_shapes)
-      .def("prepare", [](Node& node) { without_gil([&] { native(node).prepare(); }); })
+      .def("prepare", prepare)
       .def("serialize",
            [](Node& node) {
              const std::string state = without_gil([&] { return native(node).serialize(); });

@@ -38,13 +38,16 @@ void Call::run() {
   if (job_.profiled && !job_.first_op_at) job_.first_op_at = now_ns();
   kernel = node_.observe(inputs_);
   node_.enter(job_);
+  era_ = node_.persistent.era();
   job_.inside_op = true;
   attempt(main_stream(), [this] { node_.execute(*this); });
   try {
     join(nullptr);
+    if (released_ && on_gpu()) follow_background_work();
   } catch (...) {
     fail(current_error());
   }
+  era_.reset();
   job_.inside_op = false;
   node_.leave();
   throw_if_failed();
@@ -116,7 +119,7 @@ void* Call::workspace(size_t size) {
 }
 
 void* Call::persistent(std::string_view key, size_t size) {
-  return node_.persistent(key, size, [this, size] {
+  return node_.persistent.get(key, size, [this, size] {
     auto block = allocate(size);
     if (on_gpu()) {
       branches_->gpu.zero(branches_->main, block->data, size);
@@ -126,6 +129,19 @@ void* Call::persistent(std::string_view key, size_t size) {
     }
     return block;
   });
+}
+
+void Call::release_persistent(std::string_view key) {
+  released_ = true;
+  node_.persistent.release(key);
+}
+
+// A GPU's memory is reused in the main stream's order, and background work is not joined to that.
+void Call::follow_background_work() {
+  Gpu& gpu = branches_->gpu;
+  for (auto& stream : job_.executor->attached_streams()) {
+    gpu.wait(branches_->main, gpu.record(stream->handle));
+  }
 }
 
 const void* Call::arguments(const void* data, size_t size) {
@@ -176,10 +192,12 @@ void Call::launch_background(Stream& stream, std::function<void()> work) {
     std::shared_ptr<const Kernel> kernel;
     std::shared_ptr<Node> node;
     std::shared_ptr<Executor> executor;
+    std::shared_ptr<PersistentMemory::Era> era;
     std::function<void()> work;
   };
-  auto task = [&stream, held = Background{kernel, node_.shared_from_this(),
-                                          job_.executor->shared_from_this(), std::move(work)}] {
+  auto task = [&stream,
+               held = Background{kernel, node_.shared_from_this(),
+                                 job_.executor->shared_from_this(), era_, std::move(work)}] {
     Reports& reports = held.executor->device->reports;
     const std::string& label = held.node->spec.label;
     const Span span(reports, label, held.executor->identity, stream);

@@ -53,6 +53,7 @@ class Call {
   std::shared_ptr<Block> allocate(size_t size);
   void* workspace(size_t size);
   void* persistent(std::string_view key, size_t size);
+  void release_persistent(std::string_view key);
   const void* arguments(const void* data, size_t size);
   bool cancelled() const;
 
@@ -76,13 +77,15 @@ class Call {
     TensorView view;
   };
   void check_ours(const Stream& stream) const;
+  void follow_background_work();
   void attempt(const Stream& stream, const std::function<void()>& work);
 
   Node& node_;
   Job& job_;
   Invocation& engine_;
   std::vector<TensorView> inputs_;
-  std::atomic<bool> failed_{false};
+  std::atomic<bool> failed_{false}, released_{false};
+  std::shared_ptr<PersistentMemory::Era> era_;
   std::optional<Branches> branches_;
 
   std::mutex mutex_;  // For all below.

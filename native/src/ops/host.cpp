@@ -146,6 +146,17 @@ const opstage_host kHost{
         },
     .stream_handle =
         [](opstage_stream* s) { return reinterpret_cast<void*>(s ? real(s).handle : 0); },
+    .constant =
+        [](const opstage_constants* constants, size_t index) {
+          return reinterpret_cast<const Constants*>(constants)->find(index);
+        },
+    .release_persistent =
+        [](opstage_context* c, const char* key) {
+          return serve(c, [&](Call& call) {
+            call.release_persistent(key ? key : "");
+            return 1;
+          });
+        },
 };
 
 }  // namespace

@@ -7,14 +7,26 @@
 
 namespace opstage {
 
-void Attributes::add(const std::string& name, const Value& value) {
-  Tensor& tensor = tensors_[name].emplace_back();
-  const size_t size = byte_size(value.type, value.shape);
-  tensor.shape = value.shape;
-  tensor.data.resize(size / sizeof(std::max_align_t) + 1);
-  if (size) std::memcpy(tensor.data.data(), value.data, size);
-  tensor.view.assign(value.type, tensor.shape, tensor.data.data());
-  if (value.type == OPSTAGE_STRING) tensor.view.assign_strings(value.strings);
+HeldTensor::HeldTensor(const Value& value) : shape(value.shape) {
+  const size_t size = byte_size(value.type, shape);
+  owner = std::make_shared<std::max_align_t[]>(size / sizeof(std::max_align_t) + 1);
+  if (size) std::memcpy(owner.get(), value.data, size);
+  view.assign(value.type, shape, owner.get());
+  if (value.type == OPSTAGE_STRING) view.assign_strings(value.strings);
+}
+
+HeldTensor::HeldTensor(int type, Shape sizes, std::string_view bytes, std::shared_ptr<void> keeper)
+    : shape(std::move(sizes)), owner(std::move(keeper)) {
+  if (type == OPSTAGE_STRING || bytes.size() != byte_size(type, shape)) {
+    throw Error("a constant of the shape " + spell(shape) + " has " + std::to_string(bytes.size()) +
+                " bytes, which do not fit it");
+  }
+  view.assign(type, shape, const_cast<char*>(bytes.data()));
+}
+
+const opstage_tensor* Constants::find(size_t index) const {
+  auto found = tensors.find(index);
+  return found == tensors.end() ? nullptr : &found->second.view;
 }
 
 const opstage_tensor* Attributes::find(std::string_view name, size_t index) const {
@@ -41,10 +53,12 @@ const opstage_op& NativeNode::op() const {
   return library_ ? op_ : throw Error("the op's instance is destroyed");
 }
 
-void NativeNode::prepare() {
-  if (!op().prepare) return;
+void NativeNode::prepare(std::unique_ptr<Constants> constants) {
+  if (!op().prepare && !op_.prepare_constants) return;
   const auto turn = take_turn();
-  check(op_.prepare(instance_));
+  constants_ = std::move(constants);
+  check(op_.prepare_constants ? op_.prepare_constants(instance_, opaque(constants_.get()))
+                              : op_.prepare(instance_));
 }
 
 std::string NativeNode::serialize() {
@@ -80,6 +94,7 @@ void NativeNode::destroy() {
   }
   Node::destroy();
   attributes_.reset();
+  constants_.reset();
   library_.reset();
 }
 

@@ -7,20 +7,34 @@
 
 namespace opstage {
 
+// A tensor that an op may read for as long as it lives. It must stay where it is.
+struct HeldTensor {
+  // Copies the value, which may borrow its data.
+  explicit HeldTensor(const Value& value);
+  // Shares bytes that never change, and that `owner` keeps.
+  HeldTensor(int type, Shape shape, std::string_view bytes, std::shared_ptr<void> owner);
+
+  const Shape shape;
+  std::shared_ptr<void> owner;
+  TensorView view;
+};
+
 // A node's attributes, each as one or more tensors.
 class Attributes {
  public:
-  // Copies the value, which may borrow its data.
-  void add(const std::string& name, const Value& value);
+  void add(const std::string& name, const Value& value) { tensors_[name].emplace_back(value); }
   const opstage_tensor* find(std::string_view name, size_t index) const;
 
  private:
-  struct Tensor {
-    Shape shape;
-    std::vector<std::max_align_t> data;
-    TensorView view;
-  };
-  std::map<std::string, std::deque<Tensor>, std::less<>> tensors_;
+  std::map<std::string, std::deque<HeldTensor>, std::less<>> tensors_;
+};
+
+// A node's constant inputs, by their index.
+class Constants {
+ public:
+  const opstage_tensor* find(size_t index) const;
+
+  std::map<size_t, HeldTensor> tensors;
 };
 
 // A node whose op is in a library. Each method runs that op's code.
@@ -34,7 +48,7 @@ class NativeNode final : public Node {
              Turns::GiveUp give_up);
   ~NativeNode() override { destroy(); }
 
-  void prepare();
+  void prepare(std::unique_ptr<Constants> constants);
   std::string serialize();
   void deserialize(std::string_view state);
 
@@ -51,6 +65,7 @@ class NativeNode final : public Node {
   const opstage_op op_;
   std::shared_ptr<Library> library_;
   std::unique_ptr<Attributes> attributes_;
+  std::unique_ptr<Constants> constants_;
   std::shared_ptr<Turns> turns_;
   Turns::GiveUp give_up_;
   void* instance_ = nullptr;

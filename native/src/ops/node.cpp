@@ -13,8 +13,7 @@ constexpr std::chrono::milliseconds kBriefWait{1}, kCancellationPoll{10};
 
 void Node::destroy() {
   set_kernels({});
-  std::lock_guard lock(memory_);
-  persistent_.clear();
+  persistent.clear();
 }
 
 void Node::enter(Job& job) {
@@ -38,19 +37,6 @@ void Node::leave() {
   std::lock_guard lock(gate_);
   entered_ = false;
   left_.notify_one();
-}
-
-void* Node::persistent(std::string_view key, size_t size,
-                       const std::function<std::shared_ptr<Block>()>& make) {
-  std::lock_guard lock(memory_);
-  auto found = persistent_.find(key);
-  if (found == persistent_.end()) found = persistent_.emplace(key, make()).first;
-  if (size > found->second->size) {
-    throw Error("persistent memory '" + found->first + "' has " +
-                std::to_string(found->second->size) + " bytes, and cannot grow to " +
-                std::to_string(size));
-  }
-  return found->second->data;
 }
 
 // When the table is full, a newcomer takes the place and the count of the rarest entry. That keeps

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "memory/value.hpp"
+#include "ops/persistent.hpp"
 
 namespace opstage {
 
@@ -67,16 +68,13 @@ class Node : public std::enable_shared_from_this<Node> {
   void enter(Job& job);
   void leave();
 
-  // `make` gives a zeroed block, the first time.
-  void* persistent(std::string_view key, size_t size,
-                   const std::function<std::shared_ptr<Block>()>& make);
-
   // Counts these inputs in the profile, and gives their static kernel if there is one.
   std::shared_ptr<const Kernel> observe(std::span<const TensorView> inputs);
   std::vector<std::pair<InputKey, uint64_t>> profile();
   void set_kernels(std::vector<std::shared_ptr<const Kernel>> kernels);
 
   const NodeSpec spec;
+  PersistentMemory persistent;
 
  private:
   struct Seen {
@@ -89,9 +87,6 @@ class Node : public std::enable_shared_from_this<Node> {
   std::mutex gate_;
   std::condition_variable left_;
   bool entered_ = false;
-
-  std::mutex memory_;
-  std::map<std::string, std::shared_ptr<Block>, std::less<>> persistent_;
 
   SpinLock tables_;
   std::vector<Seen> seen_;

@@ -194,7 +194,7 @@ class TestOnOneLoop:
     async def test_a_library_for_a_later_abi_is_refused_with_both_versions(self, tmp_path):
         path = place(adding(1, "-DOPSTAGE_ABI_VERSION=99"), tmp_path / "future.so")
         async with opstage.open_runtime() as runtime:
-            with pytest.raises(opstage.LoadError, match=r"future\.so.*version 99.*version 1\b"):
+            with pytest.raises(opstage.LoadError, match=r"future\.so.*version 99.*version 2\b"):
                 await runtime.load(SCALE, ops=[path])
 
     @pytest.mark.parametrize(
