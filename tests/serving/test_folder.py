@@ -147,12 +147,14 @@ async def test_watching_follows_the_toml_and_its_libraries(tmp_path):
     (tmp_path / "m.onnx").write_bytes(SCALE)
     (tmp_path / "m.toml").write_text('ops = ["lib/scale.so"]')
     (tmp_path / "lib").mkdir()
+    for bias in 0, 1:  # No build then holds up the loop, and no other test can touch these.
+        shutil.copy(scale_library(bias), tmp_path / f"{bias}.so")
     async with opened(tmp_path, watch=True) as (runtime, folder, _):
         assert "scale.so" in folder.problems["m"]
         for bias in 0, 1:
-            shutil.copy(scale_library(bias), tmp_path / "lib/scale.so")
+            shutil.copy(tmp_path / f"{bias}.so", tmp_path / "lib/scale.so")
             await answers(runtime, X + bias)
-        (tmp_path / "m.toml").write_text(f'ops = ["{scale_library(0)}"]')
+        (tmp_path / "m.toml").write_text('ops = ["0.so"]')
         await answers(runtime, X)
         (tmp_path / "m.onnx").write_bytes(NEG)
         (tmp_path / "m.toml").unlink()
