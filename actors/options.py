@@ -57,8 +57,8 @@ class LoadOptions(msgspec.Struct, frozen=True):
             )
         if not isinstance(self.precision, str | None) or self.precision not in (None, *PRECISIONS):
             raise ValueError(
-                f"precision is 'bf16', 'int8', or None to run the model as it was exported, not "
-                f"{self.precision!r:.100}"
+                f"precision is 'bf16', 'int8', 'float32', or None to run the model as it was "
+                f"exported, not {self.precision!r:.100}"
             )
         warmup = given["warmup"]
         given["warmup"] = as_list("warmup", [warmup] if isinstance(warmup, Mapping) else warmup)

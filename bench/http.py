@@ -2,7 +2,8 @@
 
 Every server, and each of its settings, gets the same JSON tensors and gives the same answer. One
 that is not being measured is stopped, since some poll while idle. `opstage-workers` has a worker
-for each core. `granian` and `uvicorn` serve opstage's app in place of its own server.
+for each core, and `opstage-fused` loads with `precision="float32"`. `granian` and `uvicorn` serve
+opstage's app in place of its own server.
 """
 
 import json
@@ -66,8 +67,13 @@ def settings(server, model, callers):
     heavy, busy = model == "minilm", callers > 1
     if server == "opstage":
         return [{"batch": size} for size in ((21, 16, 32, 8, 1) if heavy and busy else (1,))]
+    if server == "opstage-fused":
+        plain = settings("opstage", model, callers) if heavy else []
+        return [setting | {"precision": "float32"} for setting in plain]
     if server in ("opstage-workers", *HOSTS):
         sizes = (16, 21, 32, 8, 1) if heavy else (1,)
+        if heavy and server in HOSTS:  # The model's own runs would hide the difference.
+            return []
         if not busy:
             return [{"batch": 1}] if server in HOSTS else []
         return [{"batch": size, "workers": CORES} for size in sizes]
@@ -99,8 +105,9 @@ class Server:
         if self.announcements:
             for served, path in ("m", model), *others:
                 (folder / f"{served}.onnx").symlink_to(path)
-            if setting["batch"] > 1:
-                (folder / "m.toml").write_text(f"batching.max_size = {setting['batch']}")
+            lines = [f"batching.max_size = {setting['batch']}"] * (setting["batch"] > 1)
+            lines += ['precision = "float32"'] * ("precision" in setting)
+            (folder / "m.toml").write_text("\n".join(lines))
             program = HOSTS[name].split() if name in HOSTS else ["opstage", "serve", folder]
             command = ["-m", *program, f"--port={port}", f"--workers={workers}"]
             route, body = "v2/models/m/infer", {"inputs": [_tensor(*i) for i in inputs.items()]}
@@ -225,7 +232,7 @@ def trial(start, name, callers, seconds, setting):
 
 
 def main(argv):
-    servers = ["opstage", "opstage-workers", *HOSTS, "mosec", "LitServe"]
+    servers = ["opstage", "opstage-fused", "opstage-workers", *HOSTS, "mosec", "LitServe"]
     parser = harness.parser(__doc__, rounds=3, seconds=1)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--callers", nargs="+", type=int, default=[1, 64])

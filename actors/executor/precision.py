@@ -58,7 +58,9 @@ class Tuner:
         self._set, self._unsteady = instruction_set(), ""
         self._decodes = bool(options.state and options.state.capacity)
         # A decoder's step waits for its weights to come from memory, so fewer bytes are enough.
-        faster = _core.is_faster("int8" if self._decodes else self._precision, self._set)
+        # float32 gains by fusing, on any CPU for which there are tuned kernels.
+        anywhere = self._decodes or self._precision == "float32"
+        faster = _core.is_faster("int8" if anywhere else self._precision, self._set)
         self.wanted = False
         if not maker.can_save:
             note = "the tuned kernels are for the CPU, and it has another execution provider"
@@ -90,7 +92,8 @@ class Tuner:
         if not rewrite.products:
             raise _Declined("it has no MatMul or Gemm with a matrix of float32 weights")
         ladder = LADDERS[self._precision]
-        _worth_it(rewrite.shares(dict.fromkeys(rewrite.products, ladder[0])), "can be replaced")
+        worth_it = partial(_worth_it, self._precision)
+        worth_it(rewrite.shares(dict.fromkeys(rewrite.products, ladder[0])), "can be replaced")
         outputs, beyond, obstacle = survey.reach(rewrite.net)
         cases, right, source = self._reference(rewrite, outputs)
         alone = sorted(beyond if cases else rewrite.products)
@@ -120,7 +123,7 @@ class Tuner:
         if not error <= budget:
             raise _Declined(f"even the order of its sums moves an output by {error:.2g}")
         kernels = rewrite.shares(formats)
-        share = _worth_it(kernels, f"stays within an error of {budget}")
+        share = worth_it(kernels, f"stays within an error of {budget}")
         note = ""
         if alone:
             why = f"they follow op {obstacle}" if cases or not outputs else "give warmup= inputs"
@@ -171,8 +174,9 @@ def _holding(rewrite: Rewrite, key: str, ladder: Sequence[str]) -> Sequence[str]
     return ladder
 
 
-def _worth_it(kernels: dict[str, float], which: str) -> float:
-    share = sum(share for name, share in kernels.items() if name != "linear float32")
+def _worth_it(precision: str, kernels: dict[str, float], which: str) -> float:
+    spared = "" if precision == "float32" else "linear float32"
+    share = sum(share for name, share in kernels.items() if name != spared)
     if share - kernels.get("attention float32", 0) < LEAST_SHARE:
         raise _Declined(f"less than {LEAST_SHARE:.0%} of its arithmetic {which}")
     return min(share, 1.0)

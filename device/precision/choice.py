@@ -12,10 +12,11 @@ FORCING = "OPSTAGE_INSTRUCTION_SET"
 LADDERS: dict[Precision, tuple[str, ...]] = {
     "int8": ("int8", "int8_wide", "float32"),
     "bf16": ("bf16", "float32"),
+    "float32": ("float32",),
 }
 """The formats that a precision may use, from the fastest to the most exact."""
-BUDGETS: dict[Precision, float] = {"int8": 0.08, "bf16": 0.012}
-"""The relative error that it may cause. These are cosines of about 0.997 and 0.99993."""
+BUDGETS: dict[Precision, float] = {"int8": 0.08, "bf16": 0.012, "float32": 1e-4}
+"""The relative error that it may cause. The first two are cosines of about 0.997 and 0.99993."""
 _MOST_TRIES = 24
 """How many mixtures of two formats are measured. Each costs a run on every example."""
 

@@ -14,7 +14,7 @@ from msgspec.structs import force_setattr
 
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
-Precision = Literal["bf16", "int8"]
+Precision = Literal["float32", "bf16", "int8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 OPTIMIZATION_LEVELS = {"none": 0, "basic": 1, "extended": 2, "all": 99}
 CPU_PROVIDER = "CPUExecutionProvider"

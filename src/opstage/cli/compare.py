@@ -99,7 +99,7 @@ async def compare(
         models = {"float32": await runtime.load(source, **options)}
         requests = [name_inputs(each, models["float32"].inputs) for each in given]
         answers = {}
-        for name in ("float32", *PRECISIONS):
+        for name in PRECISIONS:
             describe(f"Running {source} in {name}")
             if name not in models:
                 examples = requests if warmup else ()

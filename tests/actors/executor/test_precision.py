@@ -74,6 +74,12 @@ async def test_the_reported_error_is_that_of_the_answers(
     assert found.error == pytest.approx(true, rel=0.5)
 
 
+async def test_float32_fuses_the_products_and_changes_only_their_rounding(runtime, monkeypatch):
+    monkeypatch.setenv(FORCING, _core.instruction_sets()[0])
+    found, true = await loaded(runtime, PLAIN, precision="float32")
+    assert (found.share, found.kernels) == (1, {"linear float32": 1}) and true < 1e-5
+
+
 async def test_the_share_counts_what_is_not_replaced(runtime):
     text = block("h = MatMul(x, w_32x32) y = MatMul(h, w)", ", float[32, 32] w")
     found, _ = await loaded(runtime, weighted(text), X | {"w": noise(32, 32)})
