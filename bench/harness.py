@@ -195,11 +195,14 @@ SENTENCES = (
 )
 
 
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
+
 def minilm(file="onnx/model.onnx"):
     """The path of a file of Xenova/all-MiniLM-L6-v2, from Hugging Face."""
-    from huggingface_hub import hf_hub_download
+    from opstage.loader.hub import local_path
 
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", file)
+    return local_path(f"hf://{MINILM}/{file}")
 
 
 def silero():
@@ -215,9 +218,10 @@ def silero():
 
 @cache
 def _tokenizer():
+    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_file(minilm("tokenizer.json")).compile()
+    return Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json")).compile()
 
 
 def tokenize(text=SENTENCES[0]):

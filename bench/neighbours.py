@@ -14,11 +14,11 @@ import anyio
 import anyio.to_thread
 import numpy as np
 import onnx.parser
-from huggingface_hub import hf_hub_download
 
 import opstage
 from bench import harness, load, peers
 from bench.harness import CORES, duration, percentile
+from opstage.loader.hub import local_path
 
 SETTINGS = (1, False), (CORES, False), (CORES, True)
 clock = time.perf_counter
@@ -104,7 +104,7 @@ async def compare_beside(title, contenders, every, callers, options):
 
 async def voice(options):
     silero = harness.silero()
-    whisper = hf_hub_download("Xenova/whisper-tiny", "onnx/encoder_model.onnx")
+    whisper = local_path("hf://Xenova/whisper-tiny/onnx/encoder_model.onnx")
     random, wanted = np.random.default_rng(0), ["last_hidden_state"]
     frame = {
         "input": random.normal(size=(1, 576)).astype("f"),

@@ -4,12 +4,12 @@ import json
 from functools import cache as remember
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from onnxruntime import OrtValue
 
 from bench.harness import CORES
 from examples.streamed_text.export import read_config
 from examples.streamed_text.main import CAPACITY
+from opstage.loader.hub import local_path
 
 
 def noise(*shape):
@@ -122,7 +122,7 @@ def genai_step(model, rows):
 
 
 def whisper_decoder():
-    return hf_hub_download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")
+    return local_path("hf://Xenova/whisper-tiny/onnx/decoder_model_merged.onnx")
 
 
 class Whisper:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 import opstage
+from opstage.loader.hub import local_path
 
 X = np.arange(4, dtype=np.float32)
 
@@ -91,6 +92,4 @@ async def until(condition, timeout=20):
 
 def minilm(file="onnx/model.onnx"):
     """A file of Xenova/all-MiniLM-L6-v2, from Hugging Face."""
-    from huggingface_hub import hf_hub_download
-
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", file)
+    return local_path(f"hf://Xenova/all-MiniLM-L6-v2/{file}")

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from huggingface_hub import hf_hub_download
 from onnxruntime.transformers import optimizer
 
 from bench import harness
 from bench.survey.cases import Case, Input, Traffic, cached, constant, floats, ids, mask
+from opstage.loader.hub import local_path
 
 MINILM = Traffic(
     inputs={
@@ -100,7 +100,7 @@ def cases(folder: Path, wanted: Callable[[str], bool]) -> Iterator[Case]:
         ("kokoro", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx", KOKORO),
     ):
         if wanted(name):
-            yield Case(name, "public", Path(hf_hub_download(repository, file)), traffic)
+            yield Case(name, "public", Path(local_path(f"hf://{repository}/{file}")), traffic)
     if wanted("silero_vad"):
         path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")
         yield Case("silero_vad", "public", Path(str(path)), SILERO)

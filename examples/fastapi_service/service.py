@@ -30,7 +30,7 @@ async def lifespan(app):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     async with opstage.open_runtime() as runtime:
         model = await runtime.load(
-            hf_hub_download(REPOSITORY, "onnx/model.onnx"),
+            f"hf://{REPOSITORY}/onnx/model.onnx",
             name="minilm",
             batching=opstage.Batching(max_size=16, pad="sequence_length"),
         )

@@ -61,9 +61,9 @@ def save(path, samples, rate):
 
 async def main(questions, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    paths = hf_hub_download(MINILM, "onnx/model.onnx"), hf_hub_download(VOICES, VOICE)
     async with opstage.open_runtime() as runtime:
-        minilm, piper = [await runtime.load(path) for path in paths]
+        minilm = await runtime.load(f"hf://{MINILM}/onnx/model.onnx")
+        piper = await runtime.load(f"hf://{VOICES}/{VOICE}")
         send, receive = trio.open_memory_channel(2)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(match, minilm, questions, send)

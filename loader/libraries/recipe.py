@@ -45,6 +45,12 @@ class Library:
         for dep in self.deps:
             if not isinstance(dep, str | os.PathLike):
                 raise TypeError(f"each of deps is a path, not {type(dep).__name__}")
+        # The scheme may have been joined to a folder, as the paths in a TOML file are.
+        for path in (path for path in listed_paths(self) if "hf:" in path.split("/")):
+            raise ValueError(
+                f"{path!r} is an address on the hub, and opstage fetches no code; if you trust "
+                "the library, download it yourself and give its path"
+            )
         if not isinstance(self.cwd, str | os.PathLike | None):
             raise TypeError(f"cwd is the path of a folder, not {type(self.cwd).__name__}")
         if self.flags and not self.sources:

@@ -4,8 +4,9 @@ import os
 
 import numpy as np
 import onnx.parser
-from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
+
+from opstage.loader.hub import local_path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -38,9 +39,9 @@ def noise(*shape, seed=0):
 
 
 def minilm(name="model"):
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
+    return local_path(f"hf://Xenova/all-MiniLM-L6-v2/onnx/{name}.onnx")
 
 
 def piper():
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    return hf_hub_download("rhasspy/piper-voices", name)
+    return local_path(f"hf://rhasspy/piper-voices/{name}")

@@ -65,6 +65,8 @@ async def test_a_swap_follows_the_branch_and_a_revision_picks_another(hub):
     async with opstage.open_runtime() as runtime:
         model = await runtime.load(Path(ADDRESS))
         hub.commit(adder(2))
+        await model.swap()  # With no graph, it keeps the one that it has.
+        assert await added(model) == 1
         revisions = {"": 2, f"@{hub.first}": 1, "@refs/pr/1": 3, "@next%2Fgen": 4}
         for revision, amount in revisions.items():
             await model.swap(f"hf://demo/open{revision}/onnx/add.onnx")
@@ -116,6 +118,13 @@ async def test_an_error_names_the_address_and_the_cause(hub, address, cause):
             await runtime.load(address, trust=True)
     assert address in str(caught.value)
     assert hub.sent == []
+
+
+@pytest.mark.parametrize("path", ["hf://demo/open/op.cpp", Path("served", "hf://demo/open/op.so")])
+def test_a_library_on_the_hub_is_refused(path):
+    for recipe in {"path": path}, {"path": "op.so", "deps": [path]}:
+        with pytest.raises(ValueError, match="fetches no code"):
+            opstage.Library(**recipe)
 
 
 async def test_a_hub_that_fails_and_a_missing_extra_are_named(hub, monkeypatch):

@@ -8,12 +8,12 @@ import anyio
 import numpy as np
 import onnxruntime
 import pytest
-from huggingface_hub import hf_hub_download
 
 import opstage
 from examples.streamed_text import export
 from examples.streamed_text import main as text
 from examples.voice_activity import main as voice
+from opstage.loader.hub import local_path
 from tests.sequences.models import Alone, drive
 
 pytestmark = pytest.mark.trio_only
@@ -98,7 +98,7 @@ async def same_tokens(model, path, firsts, count, mask=None):
 
 
 async def test_whisper_decodes_the_same_tokens():
-    path = hf_hub_download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")
+    path = local_path("hf://Xenova/whisper-tiny/onnx/decoder_model_merged.onnx")
     random, prompt = np.random.default_rng(0), np.array([[50258, 50259, 50359, 50363]])
     firsts = [
         {

@@ -12,7 +12,9 @@ from opstage.packing import TIMEOUT, pack
 
 
 def command(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx or .ort file.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An .onnx or .ort file, or its hf:// address.")
+    ],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="The package to write.")
     ],

@@ -15,7 +15,10 @@ from opstage.values import Outputs
 
 def command(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An .onnx or .ort file, or a package.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="An .onnx or .ort file, an hf:// address or a package."
+        ),
     ],
     inputs: Annotated[
         list[str] | None,
