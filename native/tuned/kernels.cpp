@@ -52,7 +52,7 @@ OPSTAGE_INLINE void prefetch(const void* base, size_t offset) {
 enum class Fold { sum, largest };
 
 template <Fold fold, class Vector>
-OPSTAGE_INLINE float across(Vector x) {
+OPSTAGE_INLINE auto across(Vector x) {
   auto join = [](auto a, auto b) { return fold == Fold::sum ? a + b : larger(a, b); };
   if constexpr (sizeof x == 64) {
     return across<fold>(join(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7),
@@ -188,24 +188,20 @@ void finish(float* row, size_t size, const float* residual, const Norm& norm) {
   if (norm.scale) normalize(row, size, norm, row);
 }
 
-// The range of the numbers that it has seen, and of zero.
-struct Range {
-  OPSTAGE_INLINE void take(Floats x) {
-    low = smaller(low, x), high = larger(high, x);
-    invalid |= Bits(x - x);
-  }
-  OPSTAGE_INLINE float below() const { return across<Fold::largest>(-low); }
-  OPSTAGE_INLINE float above() const { return across<Fold::largest>(high); }
-  // `step`, if it can be divided by. NaN if a number was not finite, so that results are NaN too.
-  OPSTAGE_INLINE float checked(float step) const {
-    return larger(step, __FLT_MIN__) + across<Fold::sum>(Floats(invalid));
-  }
-  OPSTAGE_INLINE float symmetric_step(float limit) const {
-    return checked(across<Fold::largest>(larger(-low, high)) / limit);
-  }
-  Floats low{}, high{};
-  Bits invalid{};
-};
+// As integers, the bits of magnitudes have the same order, and NaN is above them all.
+OPSTAGE_INLINE Ints widest(Ints so_far, Floats x) { return larger(so_far, Ints(magnitude(x))); }
+
+// What to round in multiples of. It is NaN if a number was not finite, so that results are too.
+OPSTAGE_INLINE float step_for(Ints widest, float limit) {
+  const float size = __builtin_bit_cast(float, across<Fold::largest>(widest));
+  return larger(__FLT_MIN__, size / limit + (size - size));
+}
+
+OPSTAGE_INLINE float step_for(const float* row, size_t size, float limit) {
+  Ints so_far{};
+  for (size_t i = 0; i < size; i += kLanes) so_far = widest(so_far, read(row, i, size));
+  return step_for(so_far, limit);
+}
 
 // Rounds a row to multiples of `step`, and pads it with zeros to two whole vectors.
 OPSTAGE_INLINE void round_to_shorts(const float* row, size_t size, float step, char* out) {
@@ -241,18 +237,23 @@ void prepare(const Weight& weight, const Norm& norm, const float* row, char* pre
     for (size_t i = 0; i < padded; i += kLanes) store(out + 4 * i, read(row, i, size));
     return;
   }
-  Range range;
+  // The range of the row, and of zero. Negative numbers are the highest as unsigned bits.
+  Ints high{};
+  Bits low{};
   const float* levelers = weight.levelers;
-  for (size_t i = 0; i < padded; i += kLanes) {
-    const Floats x = read(row, i, size) * load(levelers + i);
-    range.take(x);
-    store(spare + i, x);
+  for (size_t i = 0; i < padded; i += 2 * kLanes) {
+    const Floats a = read(row, i, size) * load(levelers + i),
+                 b = read(row, i + kLanes, size) * load(levelers + i + kLanes);
+    high = larger(high, larger(Ints(a), Ints(b))), low = larger(low, larger(Bits(a), Bits(b)));
+    store(spare + i, a), store(spare + i + kLanes, b);
   }
+  const Ints depth = larger(Ints{}, Ints(low ^ 0x80000000));
   if (weight.format == Format::int8_wide) {
-    header = {range.symmetric_step(weight.largest_input), 0};
+    header = {step_for(larger(high, depth), weight.largest_input), 0};
     return round_to_shorts(spare, padded, header.scale, out);
   }
-  const float below = range.below(), step = range.checked(range.above() / 255 + below / 255);
+  const float below = __builtin_bit_cast(float, across<Fold::largest>(depth));
+  const float step = step_for(high, 255) + step_for(depth, 255);
   const float factor = 1 / step, zero = (below * factor + kRounder) - kRounder;
   header = {step, zero};
   for (size_t i = 0; i < padded; i += 4 * kLanes) {
@@ -301,14 +302,14 @@ struct Int8Wide : Int16 {
   }
 };
 
-#ifdef OPSTAGE_SHORT_RUN
-constexpr size_t kShortRun = OPSTAGE_SHORT_RUN;
+#ifdef OPSTAGE_SHORT_SUMS
+constexpr bool kShortSums = true;
 struct Int8 : Int16 {
   static constexpr size_t kInputs = 4;
-  static constexpr int kRun = kShortRun;
+  static constexpr int kRun = kDepthStep / kInputs;
 };
 #else
-constexpr size_t kShortRun = 0;
+constexpr bool kShortSums = false;
 struct Int8 : Int16 {
   static constexpr size_t kInputs = 4;
   static OPSTAGE_INLINE Ints dot(Ints sum, Ints inputs, Ints weights) {
@@ -355,8 +356,9 @@ struct Tile {
 
 template <class Way, int kRows, int kVectors>
 __attribute__((noinline)) void sum_tile(const Tile& tile) {
-  constexpr size_t kTurnBytes = Way::kRun * kVectors * kLanes * Way::kWeightBytes;
-  constexpr bool kShort = kShortRun && Way::kInputs == 4;
+  constexpr bool kShort = kShortSums && Way::kInputs == 4;
+  constexpr size_t kWeightBytes = Way::kRun * kVectors * kLanes * Way::kWeightBytes;
+  constexpr size_t kTurnBytes = kWeightBytes + (kShort ? 2 * kPanel : 0);
   const size_t row_bytes = tile.row_bytes, stride = kShort ? kPanel : tile.sums_stride;
   const char *rows = tile.rows, *panel = tile.panel;
   const char* const end = rows + tile.depth / Way::kInputs * 4;
@@ -386,7 +388,7 @@ __attribute__((noinline)) void sum_tile(const Tile& tile) {
         OPSTAGE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           auto sum = sums[r][v];
-#ifdef OPSTAGE_SHORT_RUN
+#ifdef OPSTAGE_SHORT_SUMS
           if constexpr (kShort) {
             const Ints products = multiply_bytes(inputs, weights[v]);
             sum = step ? add_shorts(sum, products) : products;
@@ -399,10 +401,15 @@ __attribute__((noinline)) void sum_tile(const Tile& tile) {
       }
     }
     if constexpr (kShort) {  // The 16-bit sums fill the registers, so the totals stay in memory.
+      Ints multipliers[kVectors];
+      OPSTAGE_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        multipliers[v] = widen_bytes(panel + kWeightBytes + 2 * v * kLanes);
       OPSTAGE_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
         const Ints run = sums[i / kVectors][i % kVectors];
-        store(out + i * kLanes, dot_shorts(load<Ints>(out + i * kLanes), run, all(0x10001)));
+        store(out + i * kLanes,
+              dot_shorts(load<Ints>(out + i * kLanes), run, multipliers[i % kVectors]));
       }
       asm volatile("" ::: "memory");
     }
@@ -546,12 +553,6 @@ size_t head_bytes(size_t key_count, size_t size) {
 size_t attend_bytes(size_t key_count, size_t size) {
   const HeadLayout layout(key_count, size);
   return 4 * (layout.keys + kQueryBlock * (layout.keys + kHeadPanel + layout.size));
-}
-
-OPSTAGE_INLINE float step_for(const float* row, size_t size, float limit) {
-  Range range;
-  for (size_t i = 0; i < size; i += kLanes) range.take(read(row, i, size));
-  return range.symmetric_step(limit);
 }
 
 // A head's rows lie too far apart for the CPU to see what comes next.
@@ -728,7 +729,7 @@ void attend(const Head& head, size_t first_query, size_t count, char* spare) {
 
 }  // namespace
 
-const Kernels OPSTAGE_SET{kPanel,     kShortRun,    prepare,   multiply, finish,
+const Kernels OPSTAGE_SET{kPanel,     kShortSums,   prepare,   multiply, finish,
                           head_bytes, attend_bytes, pack_head, attend};
 
 }  // namespace opstage::tuned

@@ -78,8 +78,7 @@ struct Head {
 // Any thread may call these. None allocates, and what one gives for a row depends on no other row.
 struct Kernels {
   size_t panel;
-  // How many groups of four int8 rows are summed in 16 bits. At 0, sums have 32 bits throughout.
-  size_t short_run;
+  bool short_sums;  // Whether int8 is packed in runs, as sets/avx2.hpp describes.
   // Norms a row and converts it to what the weight multiplies. `spare` has room for a padded row.
   void (*prepare)(const Weight& weight, const Norm& norm, const float* row, char* prepared,
                   float* spare);

@@ -30,6 +30,9 @@ bool has_integers(Format format) { return format == Format::int8 || format == Fo
 size_t weight_bytes(Format format) {
   return has_integers(format) ? 1 : format == Format::bf16 ? 2 : 4;
 }
+bool has_runs(const Kernels& kernels, Format format) {
+  return format == Format::int8 && kernels.short_sums;
+}
 size_t panels_at(const Weight& weight) { return sizeof(Header) + 4 * padded(weight.inputs); }
 size_t size_of(const Weight& weight) {
   return panels_at(weight) + weight.panels * weight.panel_bytes;
@@ -45,6 +48,7 @@ Weight lay_out(const Kernels& kernels, Format format, bool gated, size_t inputs,
                                 " rows cannot be int8; use bf16 or float32");
   }
   const size_t depth = padded(inputs, kDepthStep), width = kernels.panel / (gated ? 2 : 1);
+  const size_t multipliers = has_runs(kernels, format) ? 2 * depth / kDepthStep : 0;
   return {&kernels,
           format,
           gated,
@@ -52,7 +56,7 @@ Weight lay_out(const Kernels& kernels, Format format, bool gated, size_t inputs,
           outputs,
           depth,
           padded(outputs, width) / width,
-          kernels.panel * (depth * weight_bytes(format) + 3 * sizeof(float))};
+          kernels.panel * (depth * weight_bytes(format) + multipliers + 3 * sizeof(float))};
 }
 
 Weight lay_out(const Matrix& matrix, Format format, const InstructionSet& set) {
@@ -63,6 +67,10 @@ Weight lay_out(const Matrix& matrix, Format format, const InstructionSet& set) {
                  matrix.columns / (matrix.gated ? 2 : 1));
 }
 
+double at(const Matrix& matrix, ptrdiff_t row, ptrdiff_t column) {
+  return matrix.data[row * matrix.row_stride + column * matrix.column_stride];
+}
+
 // What to multiply each input by, and divide its weights by, before both are rounded.
 //
 // Training gives small weights to the inputs that are always large. Those inputs would set the
@@ -71,14 +79,12 @@ Weight lay_out(const Matrix& matrix, Format format, const InstructionSet& set) {
 std::vector<float> level(const Matrix& matrix) {
   constexpr double kShare = 0.45, kLeast = 1. / 1024;
   std::vector<double> sizes(matrix.rows);
-  auto add = [&](size_t row, size_t column) {
-    const double x =
-        matrix.data[ptrdiff_t(row) * matrix.row_stride + ptrdiff_t(column) * matrix.column_stride];
-    sizes[row] += x * x;
-  };
   for (size_t start = 0; start < matrix.columns; start += kRowStep) {  // Quick in either order.
+    const size_t end = std::min(start + kRowStep, matrix.columns);
     for (size_t row = 0; row < matrix.rows; ++row) {
-      for (size_t i = start; i < std::min(start + kRowStep, matrix.columns); ++i) add(row, i);
+      double sum = 0;
+      for (size_t i = start; i < end; ++i) sum += at(matrix, row, i) * at(matrix, row, i);
+      sizes[row] += sum;
     }
   }
   double largest = std::numeric_limits<double>::min();
@@ -99,46 +105,69 @@ std::vector<float> level(const Matrix& matrix) {
   return levelers;
 }
 
-// Calls `visit` with the places of each group of weights whose products share a 16-bit sum.
-template <class Visit>
-void for_each_run(size_t depth, size_t run, Visit visit) {
-  size_t places[kDepthStep / 2];
-  for (size_t start = 0; run && start < depth; start += 4 * run) {
-    for (size_t pair : {0, 2}) {
-      for (size_t i = 0; i < 2 * run; ++i) places[i] = start + i / 2 * 4 + pair + i % 2;
-      visit(std::span(places, 2 * run));
-    }
-  }
+// A column as integers. A weight is `step * numbers[row] * multipliers[run_of(row)]`.
+struct Rounded {
+  explicit Rounded(size_t depth) : numbers(depth), multipliers(2 * depth / kDepthStep, 1) {}
+  double step = 0;
+  std::vector<int> numbers, multipliers;
+};
+
+// A run is the weights whose products share a 16-bit sum: of every 16 rows, those that are in the
+// first half of a lane, or those that are in the second.
+constexpr size_t kRunSize = kDepthStep / 2;
+size_t run_of(size_t row) { return row / kDepthStep * 2 + row / 2 % 2; }
+size_t row_of(size_t run, size_t i) {
+  return run / 2 * kDepthStep + run % 2 * 2 + i / 2 * 4 + i % 2;
 }
 
-// Rounds a column to multiples of the step that it returns. In each run, neither the positive
-// weights nor the negative ones add up to more than kRunBudget.
-double round_column(std::span<const double> column, size_t run, std::span<int> rounded) {
-  double step = 0;
-  for (double x : column) step = std::max(step, std::abs(x));
-  step /= 127;
-  for_each_run(column.size(), run, [&](std::span<const size_t> places) {
+double usable(double step) {
+  if (step > std::numeric_limits<float>::max()) {
+    throw std::invalid_argument("a weight is too large for int8; use float32");
+  }
+  return std::max(float(step), std::numeric_limits<float>::min());
+}
+
+int nearest(double x) { return int(x + 128.5) - 128; }
+
+void round_column(std::span<const double> column, Rounded& out) {
+  double largest = 0;
+  for (double x : column) largest = std::max(largest, std::abs(x));
+  const double factor = 1 / (out.step = usable(largest / 127));
+  for (size_t i = 0; i < column.size(); ++i) out.numbers[i] = nearest(column[i] * factor);
+}
+
+// In each run, neither the positive numbers nor the negative ones add up to more than kRunBudget.
+void round_runs(std::span<const double> column, Rounded& out) {
+  const size_t runs = out.multipliers.size();
+  const int most = std::min<size_t>(127, INT32_MAX / (255 * kRunBudget * runs));
+  auto least_step = [&](size_t run) {
     double total = 0, size = 0;
-    for (size_t i : places) total += column[i], size += std::abs(column[i]);
-    step = std::max(step, (size + std::abs(total)) / (2 * kRunBudget));
-  });
-  step = float(std::max(step, double(std::numeric_limits<float>::min())));
-  if (std::isinf(step)) throw std::invalid_argument("a weight is too large for int8; use float32");
-  const double factor = 1 / step;
-  for (size_t i = 0; i < column.size(); ++i) rounded[i] = int(column[i] * factor + 128.5) - 128;
-  for_each_run(column.size(), run, [&](std::span<const size_t> places) {
+    for (size_t i = 0; i < kRunSize; ++i)
+      total += column[row_of(run, i)], size += std::abs(column[row_of(run, i)]);
+    return (size + std::abs(total)) * (0.5 / 127);
+  };
+  double largest = 0;
+  for (size_t run = 0; run < runs; ++run) largest = std::max(largest, least_step(run));
+  out.step = usable(largest / most);
+  for (size_t run = 0; run < runs; ++run) {
+    out.multipliers[run] = std::min(int(least_step(run) / out.step) + 1, most);
+    const double factor = 1 / (out.step * out.multipliers[run]);
+    auto number = [&](size_t i) -> int& { return out.numbers[row_of(run, i)]; };
+    auto exact = [&](size_t i) { return column[row_of(run, i)] * factor; };
     int total = 0, size = 0;
-    for (size_t i : places) total += rounded[i], size += std::abs(rounded[i]);
-    for (int sign : {1, -1}) {
+    for (size_t i = 0; i < kRunSize; ++i)
+      total += number(i) = nearest(exact(i)), size += std::abs(number(i));
+    for (int sign : {1, -1}) {  // Rounding may have gone over, so some go the other way.
       auto gain = [&](size_t i) {
-        return sign * rounded[i] > 0 ? sign * (rounded[i] - column[i] * factor) : -kRunBudget;
+        return sign * number(i) > 0 ? sign * (number(i) - exact(i)) : -kRunBudget;
       };
       for (int excess = (size + sign * total) / 2 - kRunBudget; excess > 0; --excess) {
-        rounded[std::ranges::max(places, {}, gain)] -= sign;
+        size_t worst = 0;
+        for (size_t i = 1; i < kRunSize; ++i) worst = gain(i) > gain(worst) ? i : worst;
+        number(worst) -= sign;
       }
     }
-  });
-  return step;
+  }
 }
 
 uint16_t to_bf16(float x) {
@@ -147,13 +176,49 @@ uint16_t to_bf16(float x) {
 }
 
 // Writes a column into its panel, `kTogether` rows at a time.
-template <class Stored, size_t kTogether, class Get>
-void interleave(char* panel, size_t width, size_t place, size_t depth, Get get) {
+template <class Stored, size_t kTogether, class Given>
+void interleave(char* panel, size_t width, size_t place, size_t depth, const Given* column) {
   for (size_t row = 0; row < depth; row += kTogether) {
     Stored values[kTogether];
-    for (size_t i = 0; i < kTogether; ++i) values[i] = Stored(get(row + i));
+    for (size_t i = 0; i < kTogether; ++i) values[i] = Stored(column[row + i]);
     std::memcpy(panel + (row * width + place * kTogether) * sizeof(Stored), values, sizeof values);
   }
+}
+
+// Writes a column into its place in a panel. Returns the sum of its integers' sizes.
+int pack_column(const Weight& weight, std::span<const double> column, float bias, char* panel,
+                size_t place, Rounded& rounded) {
+  const size_t width = weight.kernels->panel, depth = weight.depth;
+  const bool runs = has_runs(*weight.kernels, weight.format);
+  int total = 0, size = 0;
+  if (has_integers(weight.format)) {
+    (runs ? round_runs : round_column)(column, rounded);
+    for (size_t row = 0; row < depth; ++row) {
+      total += rounded.numbers[row] * (runs ? rounded.multipliers[run_of(row)] : 1);
+      size += std::abs(rounded.numbers[row]);
+    }
+  }
+  const int* numbers = rounded.numbers.data();
+  if (weight.format == Format::float32) {
+    interleave<float, 1>(panel, width, place, depth, column.data());
+  } else if (weight.format == Format::bf16) {
+    std::ranges::transform(column, rounded.numbers.begin(), to_bf16);
+    interleave<uint16_t, 2>(panel, width, place, depth, numbers);
+  } else if (weight.format == Format::int8_wide) {
+    interleave<int8_t, 2>(panel, width, place, depth, numbers);
+  } else if (!runs) {
+    interleave<int8_t, 4>(panel, width, place, depth, numbers);
+  } else {
+    for (size_t row = 0; row < depth; row += kDepthStep) {  // Their multipliers follow these rows.
+      char* rows = panel + row / kDepthStep * (kDepthStep + 2) * width;
+      interleave<int8_t, 4>(rows, width, place, kDepthStep, numbers + row);
+      interleave<int8_t, 2>(rows + kDepthStep * width, width, place, 2,
+                            &rounded.multipliers[run_of(row)]);
+    }
+  }
+  const float tail[] = {float(rounded.step), float(-total), bias};
+  interleave<float, 1>(panel + weight.panel_bytes - sizeof tail * width, width, place, 3, tail);
+  return size;
 }
 
 }  // namespace
@@ -164,45 +229,32 @@ size_t packed_size(const Matrix& matrix, Format format, const InstructionSet& se
 
 void pack(const Matrix& matrix, Format format, const InstructionSet& set, char* out) {
   const Weight weight = lay_out(matrix, format, set);
-  const size_t width = set.kernels->panel, depth = weight.depth;
-  const size_t outputs_across = width / (weight.gated ? 2 : 1);
+  const size_t width = set.kernels->panel, across = width / (weight.gated ? 2 : 1);
   std::memset(out, 0, size_of(weight));
-  std::vector<double> column(depth), factors(matrix.rows, 1);
+  std::vector<float> levelers(matrix.rows, 1);
   if (has_integers(format)) {
-    const std::vector<float> levelers = level(matrix);
+    levelers = level(matrix);
     std::memcpy(out + sizeof(Header), levelers.data(), 4 * levelers.size());
-    for (size_t row = 0; row < matrix.rows; ++row) factors[row] = 1. / levelers[row];
   }
-  std::vector<int> rounded(depth);
+  const size_t stride = weight.depth + 8;  // Or the columns might all fall in one set of the cache.
+  std::vector<double> columns(across * stride);
+  Rounded rounded(weight.depth);
   int heaviest = 1;
-  for (size_t index = 0; index < weight.panels * width; ++index) {
-    const size_t place = index % width,
-                 output = index / width * outputs_across + place % outputs_across;
-    if (output >= weight.outputs) continue;
-    const size_t source = output + place / outputs_across * weight.outputs;
-    const float* from = matrix.data + ptrdiff_t(source) * matrix.column_stride;
-    for (size_t row = 0; row < matrix.rows; ++row) {
-      column[row] = from[ptrdiff_t(row) * matrix.row_stride] * factors[row];
-    }
-    char* panel = out + panels_at(weight) + index / width * weight.panel_bytes;
-    float tail[] = {0, 0, matrix.bias ? matrix.bias[source] : 0};
-    if (format == Format::float32) {
-      interleave<float, 1>(panel, width, place, depth, [&](size_t i) { return column[i]; });
-    } else if (format == Format::bf16) {
-      interleave<uint16_t, 2>(panel, width, place, depth,
-                              [&](size_t i) { return to_bf16(column[i]); });
-    } else {
-      const bool wide = format == Format::int8_wide;
-      tail[0] = round_column(column, wide ? 0 : set.kernels->short_run, rounded);
-      int total = 0, size = 0;
-      for (int x : rounded) total += x, size += std::abs(x);
-      tail[1] = -total, heaviest = std::max(heaviest, size);
-      auto get = [&](size_t i) { return rounded[i]; };
-      wide ? interleave<int8_t, 2>(panel, width, place, depth, get)
-           : interleave<int8_t, 4>(panel, width, place, depth, get);
-    }
-    for (size_t i = 0; i < 3; ++i) {
-      std::memcpy(panel + weight.panel_bytes - 4 * ((3 - i) * width - place), &tail[i], 4);
+  for (size_t first = 0; first < weight.outputs; first += across) {
+    char* panel = out + panels_at(weight) + first / across * weight.panel_bytes;
+    const size_t count = std::min(across, weight.outputs - first);
+    for (size_t half = 0; half < width / across; ++half) {
+      const size_t source = first + half * weight.outputs;
+      for (size_t row = 0; row < matrix.rows; ++row) {
+        const double factor = 1. / levelers[row];
+        for (size_t i = 0; i < count; ++i)
+          columns[i * stride + row] = at(matrix, row, source + i) * factor;
+      }
+      for (size_t i = 0; i < count; ++i) {
+        const float bias = matrix.bias ? matrix.bias[source + i] : 0;
+        heaviest = std::max(heaviest, pack_column(weight, {&columns[i * stride], weight.depth},
+                                                  bias, panel, half * across + i, rounded));
+      }
     }
   }
   const Header header{.set = uint32_t(&set - instruction_sets().data()),

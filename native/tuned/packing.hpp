@@ -9,7 +9,7 @@
 namespace opstage::tuned {
 
 // Raise it with any change to what `pack` writes.
-inline constexpr uint32_t kPackingVersion = 1;
+inline constexpr uint32_t kPackingVersion = 2;
 
 struct Matrix {
   const float* data;

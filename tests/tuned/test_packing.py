@@ -36,7 +36,7 @@ def test_equal_weights_pack_to_equal_bytes_of_their_formats_size(instructions):
     for format, size in zip(FORMATS, (1, 1, 2, 4), strict=True):
         packed = _core.pack_weight(weight, format, instructions)
         assert bytes(packed) == bytes(_core.pack_weight(weight.T.copy().T, format, instructions))
-        assert 1 < packed.nbytes / (size * weight.size) < 1.2
+        assert 1 < packed.nbytes / (size * weight.size) < 1.35
 
 
 def test_only_fewer_instructions_count_as_faster():

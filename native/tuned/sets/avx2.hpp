@@ -4,9 +4,10 @@
 #include "tuned/sets/256.hpp"
 
 // AVX2 multiplies bytes into 16-bit sums, and widening those costs as much again. So weights are
-// packed such that this many can first be added without overflow. That costs them about a bit of
-// precision, and takes the product from 1.6 times float32's speed to 2.7 times.
-#define OPSTAGE_SHORT_RUN 4
+// packed in runs of eight whose products can first be added without overflow. Each run has a
+// multiplier of its own, which widening applies for nothing, and which wins back the precision that
+// the limit takes. The product goes from 1.6 times float32's speed to 2.6 times.
+#define OPSTAGE_SHORT_SUMS
 
 namespace opstage::tuned {
 namespace {
