@@ -17,6 +17,7 @@ from opstage.device.precision.choice import (
     choose_formats,
     instruction_set,
     is_forced,
+    smoothing,
 )
 from opstage.device.precision.error import Answers, relative_errors, sample
 from opstage.device.precision.examples import Case, Examples
@@ -94,8 +95,11 @@ class Tuner:
         ladder = LADDERS[self._precision]
         worth_it = partial(_worth_it, self._precision)
         worth_it(rewrite.shares(dict.fromkeys(rewrite.products, ladder[0])), "can be replaced")
-        outputs, beyond, obstacle = survey.reach(rewrite.net)
-        cases, right, source = self._reference(rewrite, outputs)
+        outputs, beyond, obstacle, taps = survey.reach(rewrite.net)
+        cases, right, source = self._reference(rewrite, [*outputs, *taps.values()])
+        for key, name in taps.items() if cases else ():
+            rewrite.smoothing[key] = smoothing([each[name] for each in right if name in each])
+        right = [{name: each[name] for name in outputs if name in each} for each in right]
         alone = sorted(beyond if cases else rewrite.products)
         # Outliers ruin 8-bit activations. A decoder loses nothing by wider ones, and where no run
         # shows the activations, there may be some.
@@ -138,7 +142,9 @@ class Tuner:
         """Inputs that the model takes, its answers in float32, and where the inputs came from."""
         signature, state = read_signature(rewrite.original), self._options.state
         carried = [info.name for info, _ in carried_pairs(state, signature)] if state else []
-        examples = Examples(signature, survey.table_sizes(rewrite.net), carried)
+        examples = Examples(
+            signature, survey.table_sizes(rewrite.net), survey.widths(rewrite.net), carried
+        )
         sets = [("warmup", examples.given(self._options.warmup))]
         if not (self._options.warmup or survey.may_not_end(rewrite.net)):
             sets = [("generated", cases) for cases in examples.made_up()]

@@ -4,19 +4,24 @@ import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from opstage import _core
+from opstage.device.values.arrays import Array
 from opstage.errors import LoadError
 from opstage.options import Precision
 
 FORCING = "OPSTAGE_INSTRUCTION_SET"
 LADDERS: dict[Precision, tuple[str, ...]] = {
-    "int8": ("int8", "int8_wide", "float32"),
+    "int8": ("int8", "int8_wide", "bf16", "float32"),
     "bf16": ("bf16", "float32"),
     "float32": ("float32",),
 }
 """The formats that a precision may use, from the fastest to the most exact."""
-BUDGETS: dict[Precision, float] = {"int8": 0.08, "bf16": 0.012, "float32": 1e-4}
-"""The relative error that it may cause. The first two are cosines of about 0.997 and 0.99993."""
+BUDGETS: dict[Precision, float] = {"int8": 0.1, "bf16": 0.014, "float32": 1e-4}
+"""The relative error that it may cause. The first two are cosines of 0.995 and 0.9999."""
+_SMOOTHING = 0.4
+"""The power of an input's size that its weights take. From 0.3 to 0.5 measured about the same."""
 _MOST_TRIES = 24
 """How many mixtures of two formats are measured. Each costs a run on every example."""
 
@@ -31,6 +36,22 @@ def instruction_set() -> str:
 
 def is_forced() -> bool:
     return bool(os.environ.get(FORCING))
+
+
+def smoothing(samples: Sequence[Array]) -> Array | None:
+    """What to divide a product's inputs by, given some of its rows, and multiply its weights.
+
+    A weight's rounding is multiplied by its input, so the inputs that are always large need the
+    finest weights. Part of their size is moved over. A small one may be large in other requests.
+    """
+    with np.errstate(all="ignore"):
+        squares = [np.square(rows, dtype=np.float64) for rows in samples]
+        shares = [row for rows in squares for row in rows / rows.mean(1, keepdims=True)]
+    if not (shares := [row for row in shares if np.isfinite(row).all()]):
+        return None
+    means = np.mean(shares, 0)
+    sizes = np.sqrt(np.maximum(means / max(np.median(means), 1e-4), 1))
+    return np.array(sizes**_SMOOTHING, np.float32)
 
 
 def choose_formats(

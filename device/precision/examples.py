@@ -15,8 +15,8 @@ from opstage.values import DTYPES, Signature, ValueInfo
 
 Case = dict[str, Any]
 
-LENGTHS = (24, 12, 7), (224,)
-"""What open sizes are set to. The second is for networks that halve their input again and again."""
+LENGTHS = (24, 12, 7), (224,), (3000,)
+"""What open sizes are set to. A model may take only a picture's usual size, or Whisper's."""
 MOST_CASES = 8
 _ENOUGH_ELEMENTS = 1 << 16
 """A case this large is check enough by itself."""
@@ -27,9 +27,15 @@ _FEW_KINDS = 4
 
 class Examples:
     def __init__(
-        self, signature: Signature, tables: Mapping[str, int], carried: Collection[str]
+        self,
+        signature: Signature,
+        tables: Mapping[str, int],
+        widths: Mapping[tuple[str, int], int],
+        carried: Collection[str],
     ) -> None:
-        """`tables` has the number of ids that inputs may take. `carried` inputs start as zeros."""
+        """`tables` has the number of ids that inputs may take, and `widths` the sizes that weights
+        need of their axes. `carried` inputs start as zeros."""
+        self._widths = widths
         self._signature, self._tables, self._carried = signature, tables, carried
         self._random = np.random.default_rng(0)
 
@@ -69,6 +75,9 @@ class Examples:
             dim if isinstance(dim, int) else rows if axis == batch else 0 if is_state else length
             for axis, dim in enumerate(info.shape)
         ]
+        for axis in free:
+            needed = (self._widths.get((info.name, at)) for at in (axis, axis - len(shape)))
+            shape[axis] = next(filter(None, needed), shape[axis])
         if math.prod(shape) > _MOST_ELEMENTS:
             raise LookupError(info.name)
         values: Any = 1

@@ -63,7 +63,9 @@ def _convert(net: Net, node: Node) -> None:
     if bias is None:
         return
     scale = np.full(columns, attributes.get("alpha", 1), np.float32)
-    part = Part(tensor, transposed, scale, bias * np.float32(attributes.get("beta", 1)))
+    part = Part(
+        node.inputs[0], tensor, transposed, scale, bias * np.float32(attributes.get("beta", 1))
+    )
     result = net.new_name(node.outputs[0]) if activation else node.outputs[0]
     net.put(Node(LINEAR, [node.inputs[0], *[""] * MASK], [result], {}, (Product((part,)),)))
     if activation:

@@ -19,6 +19,8 @@ Floats = NDArray[np.float32]
 class Part:
     """`x @ matrix * scale + bias`, where the matrix is a tensor or its transpose."""
 
+    x: str
+    """Its name in the graph as it was."""
     tensor: TensorProto
     transposed: bool
     scale: Floats
@@ -57,10 +59,12 @@ class Product:
             pieces += data, bytes([part.transposed]), part.scale.tobytes(), part.bias.tobytes()
         return name_of(pieces)
 
-    def pack(self, weights: WeightLease, form: str, instruction_set: str) -> tuple[str, int]:
+    def pack(
+        self, weights: WeightLease, form: str, instruction_set: str, smooth: Floats | None
+    ) -> tuple[str, int]:
         """Store it, and give its blob and size. `ValueError` if the format cannot hold it."""
         matrices = [part.matrix(weights) for part in self.parts]
         matrix = np.concatenate(matrices, axis=1) if matrices[1:] else matrices[0]
         bias = np.concatenate([part.bias for part in self.parts])
-        packed = _core.pack_weight(matrix, form, instruction_set, bias, self.gated)
+        packed = _core.pack_weight(matrix, form, instruction_set, bias, self.gated, smooth)
         return weights.add([packed.data].__iter__), packed.size  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from opstage.loader.precision.attention import fuse_attention
 from opstage.loader.precision.fused_attention import split_attention
 from opstage.loader.precision.linear import find_products, grow
 from opstage.loader.precision.net import ATTENTION, FIRST, LINEAR, TUNED, Net, Node
-from opstage.loader.precision.products import Product
+from opstage.loader.precision.products import Floats, Product
 from opstage.loader.precision.spellings import join_rms_norms, split_fused
 from opstage.loader.precision.survey import arithmetic
 from opstage.loader.store.store import WeightLease
@@ -35,6 +35,8 @@ class Rewrite:
         self.original, self.net = model, Net.of(model, weights)
         self._weights, self._instruction_set = weights, instruction_set
         self._packs: dict[tuple[str, str], TensorProto] = {}
+        self.smoothing: dict[str, Floats] = {}
+        """What to divide each product's inputs by, and multiply its weights. Set before packing."""
         for net in self.net.nets():
             for step in _STEPS:
                 step(net)
@@ -43,7 +45,8 @@ class Rewrite:
     def pack(self, product: Product, form: str) -> TensorProto:
         """It is packed only once. `ValueError` if the format cannot hold it."""
         if (product.key, form) not in self._packs:
-            blob, size = product.pack(self._weights, form, self._instruction_set)
+            smooth = self.smoothing.get(product.key) if form.startswith("int8") else None
+            blob, size = product.pack(self._weights, form, self._instruction_set, smooth)
             name = f"{TUNED}.packed.{len(self._packs)}"
             tensor = TensorProto(name=name, data_type=TensorProto.UINT8, dims=[size])
             point_at(tensor, blob, size)

@@ -34,6 +34,8 @@ class Reach(NamedTuple):
     beyond: set[str]
     """The keys of the products that it does not reach."""
     obstacle: str
+    taps: dict[str, str]
+    """The input of each product that it reaches outside any subgraph."""
 
 
 def reach(net: Net) -> Reach:
@@ -45,8 +47,9 @@ def reach(net: Net) -> Reach:
     outputs = [n for n in dict.fromkeys(ends) if net.maker(n) in fed and not n.startswith(TUNED)]
     seen = _upstream(net, filter(None, map(net.maker, outputs)))
     beyond = {p.key for n in net.nodes if n not in seen for m in _within(n) for p in m.products}
+    taps = {p.key: p.parts[0].x for node in net.nodes if node in seen for p in node.products}
     first = next((m for node in obstacles for m in _within(node) if _is_obstacle(m)), None)
-    return Reach(outputs, beyond, first.name.rsplit(".", 1)[0] if first else "")
+    return Reach(outputs, beyond, first.name.rsplit(".", 1)[0] if first else "", taps)
 
 
 def cut(model: ModelProto, outputs: list[str]) -> ModelProto:
@@ -88,6 +91,15 @@ def table_sizes(top: Net) -> dict[str, int]:
                 name = move.inputs[0]
             sizes[name] = min(*tensor.dims[:1], sizes.get(name, 1 << 62), 1 << 62)
     return sizes
+
+
+def widths(net: Net) -> dict[tuple[str, int], int]:
+    """The size that an axis of a value must have, to fit the weights that it meets."""
+    found = {(node.inputs[X], -1): node.products[0].depth for node in net.find(LINEAR)}
+    for node in net.nodes:
+        if node.name.endswith("Conv") and (tensor := net.tensor(node.input(1))) is not None:
+            found[node.inputs[0], 1] = tensor.dims[1] * node.attributes.get("group", 1)
+    return found
 
 
 def unsteady_op(top: Net) -> str:

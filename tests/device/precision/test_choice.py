@@ -25,7 +25,7 @@ def error(right, got):
 
 
 def test_made_up_inputs_are_plausible():
-    for case in next(Examples(DECODER, {"input_ids": 9, "kinds": 2}, ["cache"]).made_up()):
+    for case in next(Examples(DECODER, {"input_ids": 9, "kinds": 2}, {}, ["cache"]).made_up()):
         (rows, length), ids = case["input_ids"].shape, set(case["input_ids"].flat)
         assert rows == 1
         assert len(ids) > 1
@@ -38,7 +38,7 @@ def test_made_up_inputs_are_plausible():
 
 
 def test_a_warm_up_is_completed_as_a_first_step():
-    [case] = Examples(DECODER, {}, ["cache"]).given([{"input_ids": [[5, 6, 7]]}])
+    [case] = Examples(DECODER, {}, {}, ["cache"]).given([{"input_ids": [[5, 6, 7]]}])
     assert case["input_ids"].tolist() == [[5, 6, 7]]
     assert case["attention_mask"].tolist() == [[1, 1, 1]]
 
