@@ -34,7 +34,8 @@ from opstage.device.precision.choice import instruction_set
 PLAIN = "opstage, float32"
 ENCODER = (384, 1152), (384, 384), (384, 1536), (1536, 384)
 """The matrices of a layer of MiniLM, and of Whisper-tiny's encoder."""
-DECODER = [(576, 960), (576, 576), (576, 3072), (1536, 576)] * 30 + [(576, 49152)]
+DECODER = [(576, 116_736)] * 2
+"""As many weights as SmolLM2 has, in matrices that no cache holds, as none holds the model."""
 POSITION = 128
 
 
@@ -70,7 +71,7 @@ def engine_files(name, path, options):
 
 
 def limits(models, matrices, rows, options, formats=None):
-    """Rows a second, if every core did only the products, with their weights in its cache."""
+    """Rows a second, if every core did nothing but these products."""
 
     def rate(form):
         seconds = options.seconds / 10
@@ -194,6 +195,8 @@ async def whisper(options):
         transcribe = precision_speech.Transcriber()
         words = {name: transcribe(*answer) for name, answer in hidden.items()}
         print(f"In float32 it hears: {words[PLAIN]}")
+        for name in (name for name in words if words[name] != words[PLAIN]):
+            print(f"{name}: {words[name]}")
         notes = {
             name: f"{lowest_cosine(hidden[PLAIN], answer):.5f}, "
             + ("the same" if words[name] == words[PLAIN] else "another")

@@ -12,8 +12,8 @@ from opstage import _core
 from opstage.actors.options import LoadOptions
 from opstage.device.ort.sessions import Optimised, SessionMaker
 from opstage.device.precision.choice import (
-    BUDGETS,
     LADDERS,
+    budget_for,
     choose_formats,
     instruction_set,
     is_forced,
@@ -119,7 +119,8 @@ class Tuner:
             errors = relative_errors([*right, *exact], [*got, *run_alone(formats)])
             return max(errors.values(), default=0.0)
 
-        exact, budget = run_alone(dict.fromkeys(alone, "float32")), BUDGETS[self._precision]
+        exact = run_alone(dict.fromkeys(alone, "float32"))
+        budget = budget_for(self._precision, cases if source == "generated" else ())
         try:
             formats, error = choose_formats(ladders, measure, budget)
         except _core.Error as failure:

@@ -35,7 +35,7 @@ class Rewrite:
         self.original, self.net = model, Net.of(model, weights)
         self._weights, self._instruction_set = weights, instruction_set
         self._packs: dict[tuple[str, str], TensorProto] = {}
-        self.smoothing: dict[str, Floats] = {}
+        self.smoothing: dict[str, Floats | None] = {}
         """What to divide each product's inputs by, and multiply its weights. Set before packing."""
         for net in self.net.nets():
             for step in _STEPS:
