@@ -31,7 +31,7 @@ from opstage.cli import compare
 from opstage.cli.tensors import read_inputs
 from opstage.device.precision.choice import instruction_set
 
-PLAIN = "opstage, float32"
+PLAIN = "opstage, as exported"
 ENCODER = (384, 1152), (384, 384), (384, 1536), (1536, 384)
 """The matrices of a layer of MiniLM, and of Whisper-tiny's encoder."""
 DECODER = [(576, 116_736)] * 2
@@ -52,7 +52,7 @@ def main(argv):
 async def ours(runtime, path, **options):
     """The model in each precision that this CPU makes faster."""
     models = {PLAIN: await runtime.load(path, **options)}
-    for precision in "bf16", "int8":
+    for precision in "float32", "bf16", "int8":
         model = await runtime.load(path, precision=precision, **options)
         status = (await model.stats()).precision
         kernels = ", ".join(f"{name} {share:.0%}" for name, share in status.kernels.items())
@@ -81,7 +81,7 @@ def limits(models, matrices, rows, options, formats=None):
         }
         return CORES / sum(k * n / rates[k, n] for k, n in matrices)
 
-    forms = formats or [name.removeprefix("opstage, ") for name in models]
+    forms = formats or [name.removeprefix("opstage, ") for name in models if name != PLAIN]
     return {f"limit of the products, {form}": partial(rate, form) for form in forms}
 
 

@@ -96,6 +96,7 @@ class Tuner:
         worth_it = partial(_worth_it, self._precision)
         worth_it(rewrite.shares(dict.fromkeys(rewrite.products, ladder[0])), "can be replaced")
         outputs, beyond, obstacle, taps = survey.reach(rewrite.net)
+        taps = taps if self._precision == "int8" else {}
         cases, right, source = self._reference(rewrite, [*outputs, *taps.values()])
         for key, name in taps.items() if cases else ():
             rewrite.smoothing[key] = smoothing([each[name] for each in right if name in each])

@@ -20,6 +20,7 @@ from opstage.model import Model
 from opstage.options import PRECISIONS
 from opstage.runtime import open_runtime
 
+EXPORTED = "as exported"
 _ROUNDS = 5
 """The precisions take turns, so that a change in the machine's speed falls on them all."""
 
@@ -96,10 +97,10 @@ async def compare(
         return (time.perf_counter() - start) / passes / len(requests)
 
     async with open_runtime() as runtime:
-        models = {"float32": await runtime.load(source, **options)}
-        requests = [name_inputs(each, models["float32"].inputs) for each in given]
+        models = {EXPORTED: await runtime.load(source, **options)}
+        requests = [name_inputs(each, models[EXPORTED].inputs) for each in given]
         answers = {}
-        for name in PRECISIONS:
+        for name in (EXPORTED, *PRECISIONS):
             describe(f"Running {source} in {name}")
             if name not in models:
                 examples = requests if warmup else ()
@@ -109,7 +110,7 @@ async def compare(
             answers[name] = [sample(await models[name].run(r, outputs=only)) for r in requests]
         describe(f"Timing {source}")
         rounds = [{name: await timed(m) for name, m in models.items()} for _ in range(_ROUNDS)]
-        results, right = [], answers["float32"]
+        results, right = [], answers[EXPORTED]
         for name, model in models.items():
             errors = relative_errors(right, answers[name])
             cosines = {output: lowest_cosine(right, answers[name], output) for output in errors}

@@ -294,6 +294,6 @@ def test_the_commands_report_it(tmp_path, capfd):
     )
     results = json.loads(output("compare", model, request, "--seconds", 0, "--json"))
     errors = {result["precision"]: result["errors"]["y"] for result in results}
-    assert errors["float32"] == 0 < errors["bf16"] < errors["int8"]
+    assert errors["as exported"] == 0 <= errors["float32"] < errors["bf16"] < errors["int8"]
     assert errors["int8"] == pytest.approx(error(right, got), rel=0.1)
     assert "Lowest cosine" in output("compare", model, request, "--seconds", 0, "--warmup")
