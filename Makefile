@@ -36,7 +36,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help setup demo test test-slow test-oldest test-cuda test-emulated lint format bench bench-quick stress \
-	survey gpu sanitize mutate check-abi check-release clean
+	survey gpu sanitize mutate check-abi check-release check-git clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -138,7 +138,10 @@ check-abi: ## Our declarations against ONNX Runtime's header; needs micromamba
 	$(CXX) -std=c++17 -fsyntax-only -Ibuild/onnxruntime/include/onnxruntime/core/session .ci/check_abi.cpp
 
 check-release: $(VENV)/release.ready ## Build the archive and the wheel in dist/, and try them
-	$(BIN)/python -m pytest .ci/test_release.py $(ARGS)
+	$(BIN)/python -m pytest -m 'not slow' .ci/test_release.py $(ARGS)
+
+check-git: $(VENV)/release.ready ## Install the last commit by its git URL, and run the tutorial
+	$(BIN)/python -m pytest -m slow .ci/test_release.py $(ARGS)
 
 clean: ## Remove the environments and builds
 	rm -rf .venv .venv-* build dist

@@ -1,9 +1,9 @@
 """Build the source archive, and the wheel from it, and use them as a user would.
 
 Each install is into a new environment outside the checkout. The files are left in dist/.
+The install from git compiles the core again, so it is marked slow and has a target of its own.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -14,25 +14,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.project.pages import run_page
+
 ROOT = Path(__file__).parents[1]
 DIST = ROOT / "dist"
 pytestmark = pytest.mark.timeout(1200)
 
-OP = """
-#include <opstage/op.hpp>
-
-struct Scale {
-  float factor;
-  explicit Scale(const opstage::Attributes& attrs) : factor(attrs.get<float>("factor", 1.0f)) {}
-
-  void execute(opstage::Context& ctx) {
-    auto x = ctx.input<float>(0);
-    auto y = ctx.output<float>(0, x.shape());
-    for (size_t i = 0; i < x.size(); ++i) y[i] = factor * x[i];
-  }
-};
-OPSTAGE_OP(Scale, "demo", "Scale", "float32 -> float32");
-"""
 PROGRAM = """
 import asyncio
 import sys
@@ -43,17 +30,13 @@ import opstage
 
 async def main() -> None:
     assert Path(opstage.__file__).is_relative_to(sys.prefix)
-    Path("scale.onnx").write_bytes(
-        opstage.op_model("demo", "Scale", "float32 -> float32", {"factor": 3.0})
-    )
     async with opstage.open_runtime() as runtime:
-        for isolate in (False, True):
-            model = await runtime.load("scale.onnx", ops=["scale.cpp"], isolate=isolate)
-            print((await model.run({"x": [1, 2]}))["y"].tolist())
+        graph = opstage.op_model("", "Neg", "float32 -> float32")
+        model = await runtime.load(graph, isolate=True)
+        print((await model.run({"x": [1, 2]}))["y"].tolist())
 
 
-if __name__ == "__main__":
-    asyncio.run(main())
+asyncio.run(main())
 """
 
 
@@ -101,24 +84,34 @@ def test_the_wheel_has_the_code_types_headers_and_one_binary(built):
     assert binary.startswith("opstage/_core.")
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_runs_a_custom_op(origin, request, tmp_path):
-    source = request.getfixturevalue("built")[1] if origin == "wheel" else f"git+{ROOT.as_uri()}"
+@pytest.fixture
+def programs(tmp_path, monkeypatch):
+    """The `bin` folder of a new environment."""
     run(sys.executable, "-m", "venv", tmp_path / "env")
-    for name, text in {"scale.cpp": OP, "program.py": PROGRAM, "x.json": "[1, 2]"}.items():
-        (tmp_path / name).write_text(text)
-    path = f"{tmp_path}/env/bin:{os.environ['PATH']}"
-    env = {**os.environ, "PATH": path, "OPSTAGE_CACHE": str(tmp_path / "cache")}
-    env["SKBUILD_CMAKE_BUILD_TYPE"] = (
-        "None"  # From git, skip the optimiser: the wheel has tried it.
-    )
+    monkeypatch.setenv("OPSTAGE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "env" / "bin"
 
-    def shell(line, *arguments):
-        return run("sh", "-ec", line, "sh", *arguments, cwd=tmp_path, env=env)
 
-    shell('pip install --quiet "$1"', source)
-    assert shell("python program.py") == "[3.0, 6.0]\n" * 2
-    assert shell("opstage --version").startswith("opstage 0.")
-    shell('g++ -O2 -std=c++17 -shared -fPIC -I"$(opstage include-dir)" scale.cpp -o libscale.so')
-    assert json.loads(shell("opstage run scale.onnx x.json --ops libscale.so")) == {"y": [3, 6]}
-    shell("pip install --quiet mypy && mypy --strict program.py")
+def follow_the_tutorial(programs, url):
+    run(programs / "pip", "install", "--quiet", f"opstage[hub,serve] @ {url}", "pytest-trio")
+    (folder := Path("tutorial")).mkdir()
+    status, output = run_page(ROOT / "docs/tutorial.md", folder, programs / "python", timeout=600)
+    assert status == 0, output
+
+
+def test_the_wheel_works_with_no_extra_and_runs_the_tutorial(built, programs):
+    run(programs / "pip", "install", "--quiet", built[1], "mypy")
+    Path("program.py").write_text(PROGRAM)
+    assert run(programs / "python", "program.py") == "[-1.0, -2.0]\n"
+    assert run(programs / "opstage", "--version").startswith("opstage 0.")
+    assert Path(run(programs / "opstage", "include-dir").strip(), "opstage/op.h").is_file()
+    run(programs / "mypy", "--strict", "program.py")
+    follow_the_tutorial(programs, built[1].as_uri())
+
+
+@pytest.mark.slow
+def test_an_install_from_git_runs_the_tutorial(programs, monkeypatch):
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # The wheel has tried the optimiser.
+    follow_the_tutorial(programs, f"git+{ROOT.as_uri()}")

@@ -1,45 +1,17 @@
 """The manual's examples run as pasted, and its links lead somewhere."""
 
-import os
 import re
-import signal
-import subprocess
-import sys
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
 from tests.project import snippets
+from tests.project.pages import run_page
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RUNNABLE = [page for page in PAGES if any(block.runs for block in snippets.blocks(page))]
-
-
-def run_page(page, folder):
-    """The status and output of a page's snippets. Whatever they left running is ended."""
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-u", snippets.__file__, page],
-            cwd=folder,
-            env={**os.environ, "PATH": path},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(110)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        log.seek(0)
-        return process.wait(), log.read()
 
 
 @pytest.mark.slow  # They download and compile, and once in CI is enough.
