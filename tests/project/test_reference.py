@@ -152,6 +152,7 @@ def test_every_maximum_in_the_code_is_in_the_table_of_limits():
     assert found - set(LIMITS.values()) == UNSEEN
 
 
-def test_the_readme_leads_to_every_page():
-    linked = re.findall(r"\(docs/([\w-]+)\.md", (ROOT / "README.md").read_text(encoding="utf-8"))
-    assert {path.stem for path in (ROOT / "docs").glob("*.md")} - set(linked) == set()
+@pytest.mark.parametrize("index", ["README.md", "docs/index.md"])
+def test_an_index_leads_to_every_page(index):
+    linked = re.findall(r"\((?:docs/)?([\w-]+)\.md", (ROOT / index).read_text(encoding="utf-8"))
+    assert {path.stem for path in (ROOT / "docs").glob("*.md")} - {"index", *linked} == set()
