@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from opstage import _core
-from opstage.device.ort.forks import no_fork
 from opstage.device.ort.sessions import SessionMaker
 from opstage.device.values.gpu_tensors import GpuStream
 from opstage.errors import ClosedError
@@ -99,7 +98,6 @@ class Resources:
 def free(sessions: list[_core.Session], nodes: list[_core.Node]) -> None:
     """The sessions go first, since they call the nodes."""
     while sessions:
-        with no_fork():
-            sessions.pop().close()
+        sessions.pop().close()
     while nodes:
         nodes.pop().destroy()

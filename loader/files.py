@@ -21,7 +21,7 @@ from opstage.errors import LoadError
 _libc = ctypes.CDLL(None, use_errno=True)
 # Some builds of Python lack these names, and `os.memfd_create` too.
 _MFD_CLOEXEC_AND_SEALING = 3
-F_ADD_SEALS = 1033
+F_ADD_SEALS, F_GET_SEALS = 1033, 1034
 _SEAL_SIZE = 6
 
 StrPath = str | os.PathLike[str]

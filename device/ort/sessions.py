@@ -15,7 +15,6 @@ import msgspec
 from onnx import helper
 
 from opstage import _core
-from opstage.device.ort.forks import no_fork
 from opstage.device.values.gpu_tensors import GpuStream
 from opstage.errors import LoadError
 from opstage.options import CPU_PROVIDER, DENORMAL_KEY, OPTIMIZATION_LEVELS, SessionOptions
@@ -121,8 +120,7 @@ class SessionMaker:
         try:
             yield session
         finally:
-            with no_fork():
-                session.close()
+            session.close()
 
     def save_optimised(self, model: Path, output: str) -> bool:
         """Tensors that stay as they were keep their locations. False if it cannot be done."""
@@ -172,7 +170,6 @@ class SessionMaker:
             raise LoadError(f"{CUDA_PROVIDER} needs a runtime opened with device='cuda:0'")
         return list(providers.items())
 
-    @no_fork()
     def _session(
         self,
         model: bytes | Path | _core.Blob,

@@ -1,6 +1,7 @@
 """Await many ONNX models in one asyncio or trio program, each with its own native ops."""
 
 import atexit
+import os
 import logging
 import typing
 
@@ -96,3 +97,4 @@ def asgi_app(runtime: Runtime | None = None, **options: typing.Any) -> "App":
 
 logging.getLogger("opstage").addHandler(logging.NullHandler())
 atexit.register(_core.prepare_exit)
+os.register_at_fork(before=_core.before_fork, after_in_parent=_core.after_fork_in_parent)

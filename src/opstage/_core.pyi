@@ -22,6 +22,8 @@ class Error(Exception):
     op: str
     """The unknown op."""
 
+def before_fork() -> None: ...
+def after_fork_in_parent() -> None: ...
 def prepare_exit() -> None:
     """The interpreter is about to finalize: stop calling it, and let running work die quietly."""
 

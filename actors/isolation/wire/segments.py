@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 
 from opstage.device.values.arrays import Array
-from opstage.loader.files import memory_file
+from opstage.loader.files import F_ADD_SEALS, F_GET_SEALS, memory_file
 
 MAP_FROM = 4 << 20
 """A smaller segment is copied, since a process may only have some 65,000 mappings."""
@@ -18,8 +18,6 @@ MAP_FROM = 4 << 20
 SPARES = 4
 
 _ALIGNMENT = 64
-# Builds of Python for an old glibc, such as conda-forge's, lack these names.
-_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _SEALS = 2 | 4 | 8  # Against shrinking, growing and writing.
 
 # Python's own mmap would keep a descriptor open for each output that a caller holds.
@@ -54,7 +52,7 @@ class Blocks:
         descriptor = memory_file("opstage-segment")
         try:
             self.copy_to(descriptor)
-            fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEALS)
+            fcntl.fcntl(descriptor, F_ADD_SEALS, _SEALS)
         except BaseException:
             os.close(descriptor)
             raise
@@ -124,7 +122,7 @@ class Segment:
         if size < MAP_FROM:
             memory = np.empty(size, np.uint8)
             return memory[: os.preadv(self._descriptor, [memory.data], 0)]
-        if fcntl.fcntl(self._descriptor, _F_GET_SEALS) & _SEALS != _SEALS:
+        if fcntl.fcntl(self._descriptor, F_GET_SEALS) & _SEALS != _SEALS:
             raise ValueError("its shared memory is not sealed")
         access = mmap.PROT_READ | mmap.PROT_WRITE
         address = _libc.mmap(None, size, access, mmap.MAP_PRIVATE, self._descriptor, 0)

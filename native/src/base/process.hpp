@@ -20,6 +20,18 @@ struct Busy {
   Busy(const Busy&) = delete;
 };
 
+// Held while a session is made or closed. ONNX Runtime then holds locks of the whole process, which
+// a child would find taken for ever. Take it, and call `before_fork`, without the GIL.
+struct NoFork {
+  NoFork();
+  ~NoFork();
+  NoFork(const NoFork&) = delete;
+};
+
+// The first waits until no other thread holds a `NoFork`, and none can until the second.
+void before_fork();
+void after_fork_in_parent();
+
 // Whether an object made in this generation must be leaked. A forked child has neither the threads
 // that its destructor would wait for, nor those that hold its locks.
 inline bool must_leak(unsigned born) { return born != generation() || exiting(); }

@@ -65,6 +65,8 @@ NB_MODULE(_core, module) {
 
   module.attr("ABI_VERSION") = OPSTAGE_ABI_VERSION;
   module.def("prepare_exit", process::prepare_exit);
+  module.def("before_fork", [] { without_gil(process::before_fork); });
+  module.def("after_fork_in_parent", process::after_fork_in_parent);
   module.def("trim_heap", [] { without_gil([] { malloc_trim(0); }); });
   bind_ops(module);
   bind_devices(module);

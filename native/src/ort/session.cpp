@@ -92,7 +92,13 @@ Session::Session(std::shared_ptr<Environment> environment, ModelBytes model,
   }
 }
 
+void Session::close() {
+  const process::NoFork no_fork;
+  parts_.reset();
+}
+
 void Session::Parts::build() {
+  const process::NoFork no_fork;
   // Constants are folded on this thread, and the process's first session would leave it changed.
   const Denormals denormals(flushes_denormals(settings));
   if (!settings.threads && !settings.weights.empty() && (pool_permit = permit_for_pool())) {

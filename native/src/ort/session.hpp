@@ -66,7 +66,7 @@ class Session {
   const std::set<std::string>& inferred() const;
   bool needs_gil() const;
   bool denormals_are_zero() const;
-  void close() { parts_.reset(); }
+  void close();
 
  private:
   struct Parts {  // Destroyed from the bottom up.

@@ -2,25 +2,32 @@ import os
 import threading
 import time
 
+import anyio
 import pytest
 
-from opstage.device.ort.forks import no_fork
+import opstage
+from tests.support import one_op, until
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_fork_waits_for_a_thread_inside_the_engine():
+async def test_a_fork_waits_for_a_thread_that_is_making_a_session():
     entered, left = threading.Event(), []
 
-    def make_session():
-        with no_fork():
-            entered.set()
-            time.sleep(0.2)
-            left.append(True)
+    @opstage.op("demo", "Slow", "float32 -> float32")
+    class Slow:
+        @staticmethod
+        def infer_shapes(attrs, shapes):
+            if not entered.is_set():
+                entered.set()
+                time.sleep(0.3)
+                left.append(True)
 
-    (thread := threading.Thread(target=make_session)).start()
-    entered.wait()
-    if not (child := os.fork()):
-        with no_fork():
+        def execute(self, ctx):
+            ctx.output(0, 0)
+
+    async with opstage.open_runtime() as runtime, anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: runtime.load(one_op("Slow"), ops=[Slow]))
+        await until(entered.is_set)
+        if not (child := os.fork()):
             os._exit(0 if left else 1)
-    thread.join()
-    assert os.waitpid(child, 0)[1] == 0
+        assert os.waitpid(child, 0)[1] == 0
