@@ -97,10 +97,10 @@ class Tuner:
         worth_it(rewrite.shares(dict.fromkeys(rewrite.products, ladder[0])), "can be replaced")
         outputs, beyond, obstacle, taps = survey.reach(rewrite.net)
         taps = taps if self._precision == "int8" else {}
-        cases, right, source = self._reference(rewrite, [*outputs, *taps.values()])
-        for key, name in taps.items() if cases else ():
-            rewrite.smoothing[key] = smoothing([each[name] for each in right if name in each])
-        right = [{name: each[name] for name in outputs if name in each} for each in right]
+        cases, seen, source = self._reference(rewrite, outputs, [*taps.values()])
+        for key, name in taps.items():
+            rewrite.smoothing[key] = smoothing([each[name] for each in seen if name in each])
+        right = [{name: each[name] for name in outputs if name in each} for each in seen]
         alone = sorted(beyond if cases else rewrite.products)
         # Outliers ruin 8-bit activations. A decoder loses nothing by wider ones, and where no run
         # shows the activations, there may be some.
@@ -132,7 +132,11 @@ class Tuner:
         share = worth_it(kernels, f"stays within an error of {budget}")
         note = ""
         if alone:
-            why = f"they follow op {obstacle}" if cases or not outputs else "give warmup= inputs"
+            why = "no inputs could be made up; give warmup= some"
+            if obstacle and (cases or not outputs):
+                why = f"they follow op {obstacle}"
+            elif cases or self._options.warmup:
+                why = "no output of numbers shows their error"
             note = f"{len(alone)} of {len(formats)} products were checked only one by one: {why}"
         self._unsteady = survey.unsteady_op(rewrite.net)
         self.status = PrecisionStatus(
@@ -140,8 +144,10 @@ class Tuner:
         )
         return rewrite.model(formats)
 
-    def _reference(self, rewrite: Rewrite, outputs: list[str]) -> tuple[list[Case], Answers, str]:
-        """Inputs that the model takes, its answers in float32, and where the inputs came from."""
+    def _reference(
+        self, rewrite: Rewrite, outputs: list[str], taps: list[str]
+    ) -> tuple[list[Case], Answers, str]:
+        """Inputs that the model takes, these values in float32, and where the inputs came from."""
         signature, state = read_signature(rewrite.original), self._options.state
         carried = [info.name for info, _ in carried_pairs(state, signature)] if state else []
         examples = Examples(
@@ -152,10 +158,12 @@ class Tuner:
             sets = [("generated", cases) for cases in examples.made_up()]
         for source, cases in sets if outputs else ():
             try:
-                if cases and any(right := self._run(survey.cut(rewrite.original, outputs), cases)):
-                    return cases, right, source
+                seen = self._run(survey.cut(rewrite.original, outputs + taps), cases)
             except _core.Error as error:
                 _log.debug("a model does not take its %s inputs: %s", source, error)
+            else:
+                if any(name in each for each in seen for name in outputs):
+                    return cases, seen, source
         return [], [], "generated"
 
     def _run(self, model: ModelProto, cases: Sequence[Case]) -> Answers:

@@ -39,7 +39,7 @@ def is_forced() -> bool:
 
 
 def budget_for(precision: Precision, made_up: Sequence[Mapping[str, Array]]) -> float:
-    """Noise flatters int8: Whisper's encoder erred half as much again on speech. Ids do not."""
+    """Noise flatters int8: Whisper's encoder errs nearly twice as much on speech. Ids do not."""
     arrays = (array for case in made_up for array in case.values())
     noise = any(a.dtype.kind not in "ib" and a.size and a.min() < a.max() for a in arrays)
     return BUDGETS[precision] / (2 if noise and precision == "int8" else 1)

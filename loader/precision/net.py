@@ -188,6 +188,14 @@ class Net:
         del graph.node[:]
         graph.node.extend(in_order(draft))
         drop_unread(graph)
+        # The tuned ops infer no shapes, and a custom op's `infer_shapes` may count on a rank.
+        declared = {value.name for value in (*graph.value_info, *graph.output)}
+        for name in (name for node in self.find(LINEAR, ATTENTION) for name in node.outputs):
+            if name not in declared and (shape := self.shape(name)) is not None:
+                sizes = [dim if isinstance(dim, int) else None for dim in shape]
+                graph.value_info.append(
+                    helper.make_tensor_value_info(name, TensorProto.FLOAT, sizes)
+                )
 
     @property
     def added(self) -> list[TensorProto]:

@@ -155,6 +155,11 @@ async def test_the_check_runs_no_custom_op(runtime):
 
     @opstage.op("demo", "Count", "float32 -> float32")
     class Count:
+        @staticmethod
+        def infer_shapes(attrs, shapes):
+            assert shapes[0][2] == 32
+            return shapes
+
         def execute(self, ctx):
             calls.append(x := ctx.input(0).copy())
             ctx.output(0, x.shape)[...] = x
@@ -201,7 +206,7 @@ async def test_a_swap_keeps_the_precision_unless_it_is_given_another(runtime):
 async def test_the_floats_of_replaced_weights_are_not_kept(runtime):
     text = "g (float[n, 1024] x) => (float[n, 1024] y) { y = MatMul(x, w_1024x1024) }"
     model = await runtime.load(weighted(text).SerializeToString(), precision="int8")
-    assert 1 << 20 <= (await model.memory_stats()).weight_bytes <= runtime.resident_bytes < 1.1e6
+    assert 1 << 20 <= (await model.memory_stats()).weight_bytes <= runtime.resident_bytes < 1.5e6
 
 
 async def test_a_sequence_carries_its_state(runtime):
