@@ -126,7 +126,7 @@ def whisper_decoder():
 
 
 class Whisper:
-    """It has run its first step. The caches stay in ONNX Runtime's own values."""
+    """Each row is a prompt's length, all equal. The caches stay in ONNX Runtime's own values."""
 
     @staticmethod
     def first_inputs(rows, length):
@@ -134,7 +134,7 @@ class Whisper:
         return {"input_ids": ids, "encoder_hidden_states": noise(rows, 1500, 384)}
 
     def __init__(self, session, rows):
-        self.session, inputs = session, self.first_inputs(len(rows), 4)
+        self.session, inputs = session, self.first_inputs(len(rows), rows[0])
         self.names = [info.name for info in session.get_outputs() if "present" in info.name]
         empty = np.zeros((len(rows), 6, 0, 64), np.float32)
         self.feed = {}

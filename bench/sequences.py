@@ -198,16 +198,22 @@ async def whisper(options):
     async with opstage.open_runtime() as runtime:
         state = opstage.State({"present.*": "past_key_values.*"}, capacity=448)
         model = await runtime.load(path, state=state, batching=opstage.Batching())
+        level, apart = [4] * 8, range(4, 4 + 8 * 30, 30)
         contenders = {
-            "opstage": {"": partial(ours, [4] * 8)},
-            "opstage, all at different positions": {"": partial(ours, range(4, 4 + 8 * 30, 30))},
-            "threads": on_threads(Whisper, sessions, range(8), count),
-            LIMIT: by_hand(Whisper, sessions, range(8), count),
+            "opstage": {"": partial(ours, level)},
+            "threads": on_threads(Whisper, sessions, level, count),
+            LIMIT: by_hand(Whisper, sessions, level, count),
         }
-        await report("Whisper-tiny's merged decoder, 8 sequences", "tokens", contenders, options)
+        title = "Whisper-tiny's merged decoder, 8 sequences"
+        await report(f"{title} at one position", "tokens", contenders, options)
+        contenders = {  # With no mask, these cannot be batched by hand.
+            "opstage": {"": partial(ours, apart)},
+            "threads": on_threads(Whisper, sessions, apart, count),
+        }
+        await report(f"{title} at different positions", "tokens", contenders, options)
         contenders = {
             "opstage": {"": partial(ours, [4])},
-            "plain loop": by_hand(Whisper, sessions, range(1), count),
+            "plain loop": by_hand(Whisper, sessions, [4], count),
         }
         await report("Whisper-tiny's merged decoder, one sequence", "tokens", contenders, options)
 

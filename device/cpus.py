@@ -14,18 +14,23 @@ def usable_cpus(
     return max(1, min([len(os.sched_getaffinity(0)), *_quotas(membership, root)]))
 
 
-def _quotas(membership: Path, root: Path) -> Iterator[int]:
+def cgroup_folders(controller: str, membership: Path, root: Path) -> Iterator[tuple[Path, bool]]:
+    """Each group above the process that may limit this, and whether it is of cgroup v2."""
     lines = []
     with suppress(OSError):
         lines = membership.read_text().splitlines()
     for _, controllers, group in (line.split(":", 2) for line in lines):
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         # A container sees its own group as the root, so the lower folders may not exist.
         for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
-            with suppress(OSError, ValueError):  # No such file, or a quota of "max".
-                words = " ".join((root / controllers / folder / f).read_text() for f in files)
-                quota, period = map(int, words.split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
+            yield root / controllers / folder, not controllers
+
+
+def _quotas(membership: Path, root: Path) -> Iterator[int]:
+    for folder, unified in cgroup_folders("cpu", membership, root):
+        files = ("cpu.max",) if unified else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        with suppress(OSError, ValueError):  # No such file, or a quota of "max".
+            quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+            if quota > 0:
+                yield math.ceil(quota / period)

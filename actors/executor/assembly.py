@@ -21,12 +21,13 @@ from opstage.actors.spec import ModelSpec
 from opstage.device.ort.session_types import session_signature
 from opstage.device.ort.sessions import Optimised, SessionMaker, can_share_packs
 from opstage.device.resources import Resources, free
-from opstage.device.sequences.carrying import plan_carrying
+from opstage.device.sequences.carrying import plan_carrying, whole_signature
 from opstage.device.sequences.names import step_batching
 from opstage.errors import LoadError
 from opstage.loader.graph.caches import find_caches
 from opstage.loader.graph.copy import Graph, open_graph, writing
 from opstage.loader.graph.digests import Sighting
+from opstage.loader.graph.masks import with_mask
 from opstage.loader.graph.nodes import in_place_pairs
 from opstage.loader.graph.program import PLACEHOLDER, Program, as_it_is, optimise
 from opstage.loader.graph.shapes import read_signature
@@ -163,6 +164,9 @@ class Assembler:
         nodes = registry.bind(
             graph, spec.states, resources.nodes, resources.ending.is_set, spec.options.static_shapes
         )
+        state, batching = spec.options.state, spec.options.batching
+        if proto and batching and state and state.capacity and not (state.mask or state.positions):
+            graph.proto = with_mask(proto) or proto  # All else is worked out from the original.
         maker, program, tuner = self._maker(resources), None, None
         large = not graph.small and graph.weight_bytes >= OPTIMISE_FROM
         needed = {name for node in nodes for name in node.blobs}
@@ -186,12 +190,13 @@ class Assembler:
             return None
         session = resources.sessions[0]
         signature = session_signature(session, read_signature(proto) if proto else None)
-        batching, carrying = spec.options.batching, None
-        if state := spec.options.state:
+        carrying = None
+        if state:
             batching = batching and step_batching(state, batching, signature)
             caches = find_caches(proto) if proto else Caches()
             on_host = not (resources.gpu or spec.options.session.providers)
-            carrying = plan_carrying(state, batching, signature, caches, on_host)
+            masked = graph.proto is not proto
+            carrying = plan_carrying(state, batching, signature, caches, on_host, masked)
         verdict = _verdict(proto, signature, batching, registry) if batching else None
         if verdict and tuner:
             verdict = tuner.doubt(verdict, signature.outputs[0].name)
@@ -276,7 +281,7 @@ class Assembler:
 
     def _start(self, plan: Plan, resources: Resources) -> Assembly:
         resources.weight_bytes = plan.weight_bytes
-        resources.start(plan.signature, self._maker(resources))
+        resources.start(whole_signature(plan.signature, plan.carrying), self._maker(resources))
         evidence = known_evidence(plan, self._context, self._weights)
         return Assembly(plan, self._registry.nodes, evidence)
 

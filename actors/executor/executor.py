@@ -105,11 +105,13 @@ class Executor(Actor):
     def _run(self, message: Run, reply: Reply[Outputs]) -> None:
         if self._observers:
             self._services.records.follow(reply, self.spec.name, self.spec.version)
-        plain = message.outputs is None and message.into is None
-        if plain and (
-            self.try_start(message.inputs, reply, message.priority)
-            if message.step is None
-            else self.try_step(message, reply)
+        if message.step is not None:
+            if self.try_step(message, reply):
+                return
+        elif (
+            message.outputs is None
+            and message.into is None
+            and self.try_start(message.inputs, reply, message.priority)
         ):
             return
         self._admission.admit(message, reply)

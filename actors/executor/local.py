@@ -14,6 +14,7 @@ from opstage.actors.base.actor import Reply, handles
 from opstage.actors.device import GetMemoryStats, OpenResources, Services, ShutDown
 from opstage.actors.events import ModelQuarantined, ModelUnloaded
 from opstage.actors.executor.assembly import Assembler, Assembly
+from opstage.actors.executor.chunk_trial import chunks_agree
 from opstage.actors.executor.executor import Executor, Progress
 from opstage.actors.executor.messages import (
     CloseSequence,
@@ -26,7 +27,7 @@ from opstage.actors.executor.messages import (
     Run,
 )
 from opstage.actors.executor.op_state import OpStates, save_states
-from opstage.actors.executor.plan import Plan, note_evidence
+from opstage.actors.executor.plan import Evidence, Plan, note_evidence
 from opstage.actors.executor.sequences import Sequences, Step
 from opstage.actors.executor.step_trial import StepTrial
 from opstage.actors.executor.trial import Trial
@@ -106,18 +107,23 @@ class LocalExecutor(Executor):
         if (verdict := plan.verdict) and resources.gpu:
             # Its kernels change with the batch's size, and may round to TF32.
             verdict = msgspec.structs.replace(verdict, coarse=True)
+        known = self._assembly.evidence
+        evidence: Evidence = None
         if plan.carrying:
             self._sequences = Sequences(self, self._core, plan, verdict)
             self.try_step = self._sequences.try_step  # type: ignore[method-assign]
+            on_gpu = resources.gpu is not None
+            on_trial = plan.carrying.chunking == "trial" and not plan.stateful
+            if on_trial and (known or await chunks_agree(self, self._core, plan, on_gpu)):
+                self._core.allow_chunks()
+                evidence = "chunks"
         elif verdict:
             self._trial = Trial(self, self._core, verdict)
             self._core.on_doubt = self._doubt
-            known = self._assembly.evidence
-            untried = spec.batching is None
-            if untried and (evidence := await self._trial.try_examples(known)) and not known:
-                await self.supervisor.offload(
-                    partial(note_evidence, plan, context, weights, evidence)
-                )
+            if spec.batching is None:
+                evidence = await self._trial.try_examples(known)
+        if evidence and not known:
+            await self.supervisor.offload(partial(note_evidence, plan, context, weights, evidence))
 
     async def tear_down(self) -> None:
         if self._resources is None:

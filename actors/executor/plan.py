@@ -28,8 +28,8 @@ _NOT_IN_KEY = frozenset(
 """The options that no plan depends on, or that the key has in another form."""
 
 
-Evidence = Literal["joining", "padding"] | None
-"""What a round of a trial has found safe. Padding includes joining."""
+Evidence = Literal["joining", "padding", "chunks"] | None
+"""What a round of a trial has found safe. Padding includes joining. Chunks are of prompts."""
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -99,8 +99,10 @@ def keep(plan: Plan, weights: WeightLease) -> Plan:
 
 
 def known_evidence(plan: Plan, context: DeviceContext, weights: WeightLease) -> Evidence:
-    """What made-up inputs showed about its batching, when it was loaded before."""
-    found = plan.verdict and weights.cache.read(_trial_key(plan, context), str)
+    """What made-up inputs showed, when it was loaded before."""
+    found = (plan.verdict or plan.carrying) and weights.cache.read(_trial_key(plan, context), str)
+    if found == "chunks":
+        return "chunks"
     return "joining" if found == "joining" else "padding" if found == "padding" else None
 
 

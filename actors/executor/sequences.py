@@ -4,6 +4,7 @@ from collections import OrderedDict
 from functools import partial
 from typing import Any, NamedTuple
 
+import anyio
 import numpy as np
 
 from opstage import _core
@@ -13,11 +14,13 @@ from opstage.actors.executor.messages import OpenSequence, Run
 from opstage.actors.executor.plan import Plan
 from opstage.actors.executor.step_trial import StepTrial
 from opstage.device.batching.layout import Layout
+from opstage.device.sequences import room
 from opstage.device.sequences.carrying import first_position, install
 from opstage.device.sequences.names import step_batching
 from opstage.device.stats import ModelStats
 from opstage.errors import (
     ClosedError,
+    DeviceLostError,
     InvalidInputError,
     OpstageError,
     OverloadedError,
@@ -60,6 +63,8 @@ class Sequences:
         """Those for which there is no memory yet, oldest first."""
         self._held: dict[int, tuple[Step, Reply[Outputs], int]] = {}
         self._rejected = self._withdrawn = 0
+        self._retrying = False
+        self._mappings = sum(each.in_place for each in self._carrying.carried)
         core.on_doubt = self._doubt
 
     def open(self, message: OpenSequence, reply: Reply[None]) -> None:
@@ -67,11 +72,14 @@ class Sequences:
             return reply.resolve(None)
         if not message.wait:
             raise OverloadedError(
-                f"the {len(self._open)} open sequences of {self._executor.label} leave no room for "
-                "another in its memory_limit; try again later"
+                f"the {len(self._open)} open sequences of {self._executor.label} leave no "
+                "memory for another; try again later, or lower its capacity"
             )
         self._opening[reply] = message
         reply.on_abandon = self._let_in
+        if not self._retrying:
+            self._retrying = True
+            self._executor.supervisor.spawn(self._retry)
 
     def keep(self, number: int, answered: int) -> None:
         if (sequence := self._open.get(number)) and not sequence.busy:
@@ -93,7 +101,7 @@ class Sequences:
         number, answered = run.step  # type: ignore[misc]
         sequence = self._open.get(number)
         return sequence is not None and self._core.try_step(
-            sequence, answered, run.inputs, reply, run.priority
+            sequence, answered, run.inputs, run.outputs, reply, run.priority
         )
 
     def check(self, run: Run) -> Step:
@@ -125,9 +133,24 @@ class Sequences:
         }
         position = first_position(self._carrying, self._state, initial, self.trial is not None)
         values = [initial.get(each.input) for each in self._carrying.carried]
-        if sequence := self._core.open_sequence(values, position):
+        if len(self._open) * self._mappings > room.most_mappings() // 2:
+            return False
+        try:
+            sequence = self._core.open_sequence(values, position, room.free_memory())
+        except _core.Error as error:  # Only a GPU's driver fails here.
+            raise DeviceLostError(f"{self._executor.label}: {error}") from None
+        if sequence:
             self._open[message.number] = sequence
         return sequence is not None
+
+    async def _retry(self) -> None:
+        """Nothing says when another model, or another process, has given memory back."""
+        try:
+            while self._opening:
+                await anyio.sleep(room.FRESH_FOR)
+                self._let_in()
+        finally:
+            self._retrying = False
 
     def _let_in(self) -> None:
         while self._opening:

@@ -1,6 +1,7 @@
 """Work out how a model's state starts, grows and joins, and tell the core."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from opstage.device.sequences.names import carried_pairs, later_flag, refusal, s
 from opstage.device.values.arrays import Array
 from opstage.errors import InvalidInputError
 from opstage.options import Batching, State
-from opstage.values import Caches, Signature, ValueInfo, describe
+from opstage.values import OWN_MASK, Caches, Signature, ValueInfo, describe
 
 _MASK_TYPES = "int64", "int32", "bool", "float32"
 _POSITION_TYPES = "int64", "int32"
@@ -34,12 +35,19 @@ class Carrying(msgspec.Struct, frozen=True):
     """The inputs that have a step's tokens on axis 1. There are none without a capacity."""
     pads: bool
     """Whether sequences at different positions may share a run, if a trial agrees."""
-    chunks: bool
+    chunking: Literal["proved", "trial", "off"]
     """Whether a prompt gives the same answer when it is run a part at a time."""
+    own_mask: bool
+    """Whether the graph has been given `OWN_MASK`, after its own inputs."""
 
 
 def plan_carrying(
-    state: State, batching: Batching | None, signature: Signature, caches: Caches, on_host: bool
+    state: State,
+    batching: Batching | None,
+    signature: Signature,
+    caches: Caches,
+    on_host: bool,
+    own_mask: bool,
 ) -> Carrying:
     """Raises a LoadError if the state does not fit. `on_host` is false for other providers."""
     pairs, taken = carried_pairs(state, signature), step_signature(state, signature).inputs
@@ -59,8 +67,25 @@ def plan_carrying(
     # A branch may be on the length, as where long texts get another rotary embedding.
     even = in_place and not caches.branches
     others = (info for info in taken if info.name not in tokens)
-    chunks = even and len(growing) == len(carried) and all(_is_steady(i, 0, None) for i in others)
-    return Carrying(carried, tokens, bool(state.mask) and (even or not caches.fused), chunks)
+    pads = bool(state.mask or own_mask) and (even or not caches.fused)
+    chunks = bool(tokens) and len(growing) == len(carried) and not caches.uneven
+    if not (chunks and all(_is_steady(info, 0, None) for info in others)):
+        return Carrying(carried, tokens, pads, "off", own_mask)
+    return Carrying(carried, tokens, pads, "proved" if even else "trial", own_mask)
+
+
+def whole_signature(signature: Signature, carrying: Carrying | None) -> Signature:
+    """The graph as the core runs it."""
+    added = (OWN_MASK,) if carrying and carrying.own_mask else ()
+    return replace(signature, inputs=signature.inputs + added)
+
+
+def token_outputs(carrying: Carrying, signature: Signature) -> list[str]:
+    """Those that a prompt can give a part at a time."""
+    lead = next(info for info in signature.inputs if info.name == carrying.tokens[0])
+    dim = _token_dimension(lead)
+    fitting = (info for info in signature.outputs if _is_steady(info, 0, dim))
+    return [info.name for info in fitting if dim and dim in (info.shape or ())]
 
 
 def install(
@@ -81,7 +106,7 @@ def install(
             (inputs[c.input], outputs[c.output], c.zeros, c.rows, c.length, c.in_place)
             for c in carrying.carried
         ],
-        inputs.get(state.mask or ""),
+        len(inputs) if carrying.own_mask else inputs.get(state.mask or ""),
         inputs.get(state.positions or ""),
         inputs.get(later_flag(signature) or ""),
         tokens,
@@ -93,9 +118,11 @@ def install(
             for info in signature.outputs
         ],
         state.capacity or 0,
-        carrying.chunks,
+        carrying.own_mask,
         memory_limit and memory_limit // 2,
     )
+    if carrying.chunking == "proved":
+        core.allow_chunks()
 
 
 def first_position(

@@ -6,10 +6,7 @@ from msgspec.structs import replace
 
 from opstage.errors import LoadError
 from opstage.options import Batching, State
-from opstage.values import Signature, ValueInfo, describe
-
-LATER = "use_cache_branch"
-"""The input by which a merged decoder tells its first step from later ones."""
+from opstage.values import LATER, Signature, ValueInfo, describe
 
 
 def refusal(reason: str) -> LoadError:

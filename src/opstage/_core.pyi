@@ -322,6 +322,8 @@ class Carried:
     @property
     def company(self) -> tuple[bool, bool]:
         """Whether a step that is in doubt was padded, and whether it had a mate unlike it."""
+    def probe(self, chunk: int) -> None:
+        """Its steps count in no figure, and run this many tokens at a time."""
     def keep(self, answered: int) -> None:
         """The caller has had this many answers. If that is one more, the last step stands."""
     def close(self) -> None: ...
@@ -393,23 +395,28 @@ class Executor:
         tokens: Sequence[int],
         outputs: Sequence[tuple[int | None, bool]],
         capacity: int,
-        chunks: bool,
+        own_mask: bool,
         budget: int | None,
     ) -> None:
         """Declare its state, as `StatePlan` has it. After any `batch`, which is then for steps."""
     def trust_steps(self, joins: bool, pads: bool, joined_checks: int, padded_checks: int) -> None:
         """Of each kind of answer, none (0), some (1) or all (2) are put in doubt."""
-    def open_sequence(self, initial: list[_Array | None], position: int) -> Carried | None:
+    def open_sequence(
+        self, initial: list[_Array | None], position: int, free_on_host: int
+    ) -> Carried | None:
         """None while other sequences leave no room."""
+    def allow_chunks(self) -> None:
+        """From now on, a long prompt runs a part at a time."""
     def try_step(
         self,
         sequence: Carried,
         answered: int,
         inputs: object,
+        outputs: object,
         receiver: _Receiver,
         priority: int | None,
     ) -> bool:
-        """As `try_start`, for the outputs that are not carried."""
+        """As `try_start`. With no `outputs`, it is for those that are not carried."""
     def submit_step(
         self,
         request: Request,
@@ -421,7 +428,7 @@ class Executor:
     ) -> None:
         """Raises `InvalidInputError` if the step does not fit its sequence."""
     def written(self, sequence: Carried) -> dict[str, _Array]:
-        """Copies of what its last step wrote to each carried output."""
+        """Takes the copies of what a step that is in doubt, or `alone`, wrote to its state."""
     def experiment(
         self,
         members: Sequence[Mapping[str, Any]],

@@ -106,8 +106,7 @@ class PinnedModel:
     ) -> AbstractAsyncContextManager[Steps]:
         """Hold one caller's state, which starts from `initial` or from zeros, until the block ends.
 
-        If `memory_limit` has no room for it, this waits, or with `wait=False` raises an
-        `OverloadedError`.
+        If memory is short, this waits, or with `wait=False` raises an `OverloadedError`.
         """
         return open_sequence(self._executor, initial, wait)
 

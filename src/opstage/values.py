@@ -71,12 +71,21 @@ class Signature(msgspec.Struct, frozen=True):
     model_version: int = 0
 
 
+LATER = "use_cache_branch"
+"""The input by which a merged decoder tells its first step from later ones."""
+OWN_MASK = ValueInfo("opstage.mask", "tensor", "float32", (None, None), optional=True)
+"""An input that a decoder with no attention mask is given. It is in no model's signature."""
+
+
 class Caches(msgspec.Struct, frozen=True):
     """What a graph does with its key-value caches."""
 
     fused: bool = True
     """Whether it may use GroupQueryAttention, which takes a cache's padding to come last."""
     branches: bool = False
+    """Whether it has a subgraph."""
+    uneven: bool = True
+    """Whether a token's answer may depend on later tokens in a way that short prompts hide."""
     pairs: dict[str, str] = {}
     """Each input that such a node can extend in place, with the output that it becomes."""
     widths: dict[str, int] = {}

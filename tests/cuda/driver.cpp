@@ -229,6 +229,13 @@ int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
                  [reached = event->reached](Lock& lock) { await(lock, [&] { return *reached; }); });
 }
 
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+  return in_context(__func__, [&](Lock&) {
+    *total = state.capacity;
+    return *free = *total - std::min(*total, bytes_in_use()), kOk;
+  });
+}
+
 int cuMemAlloc_v2(uintptr_t* address, size_t size) {
   return in_context(__func__, [&](Lock&) -> int {
     if (size == 0) return fault("cuMemAlloc of nothing", kInvalidValue);

@@ -10,7 +10,7 @@ using namespace opstage;
 namespace {
 
 constexpr int64_t kTickNs = 4'000'000;
-constexpr uint64_t kConvoyKey = 99;
+constexpr uint64_t kConvoyKey = 99, kStepKey = 98;
 
 struct Model : Tenant {
   int64_t fixed_ns, ns_an_element;
@@ -44,6 +44,7 @@ class Simulation {
           call.deadline >> call.leaves;
       call.tenant = models_.at(model).get();
       call.convoy = call.key == kConvoyKey;
+      call.peers = call.key == kStepKey ? 64 : 0;
       call.size = call.rows * call.length;
     }
   }

@@ -373,3 +373,10 @@ def test_a_token_in_a_hurry_does_not_wait_for_mates(play, haste):
 
 def test_the_tokens_of_a_quick_decoder_run_side_by_side(play):
     assert decoding(play, [token(0), token(1)], cost=4).starts[1] == 1
+
+
+@pytest.mark.parametrize(("each", "rows"), [(0.06, 16), (1, 32)])
+def test_light_steps_run_in_two_batches_for_each_thread(play, each, rows):
+    steps = [Call(0, key=98)] * 64  # The simulation knows them by their key.
+    story = play(2, [Model(0, each, most_rows=64, joining=EQUAL)], steps, steps[:1])
+    assert story.runs[0].rows == rows

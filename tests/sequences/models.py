@@ -85,7 +85,7 @@ def fused_decoder(last="logits = MatMul(h2, head)", logits="batch, length, 50"):
     )
 
 
-def concat_decoder(positions=True):
+def concat_decoder(positions=True, seen="And(spread, earlier)", last="logits = MatMul(flat, head)"):
     """One layer whose cache grows by Concat. Without `positions`, it counts them from the cache."""
     counted = "positions = Range(start, end, step)"
     return weighted(
@@ -118,12 +118,52 @@ def concat_decoder(positions=True):
             earlier = LessOrEqual(columns, upright)
             real = Cast<to = 9>(mask)
             spread = Unsqueeze(real, middle)
-            seen = And(spread, earlier)
+            seen = {seen}
             kept = Where(seen, scores, never)
             attention = Softmax(kept)
             mixed = MatMul(attention, "present.0")
             flat = Squeeze(mixed, one)
-            logits = MatMul(flat, head)
+            {last}
+        }}""",
+        words=(VOCABULARY, 16),
+        places=(512, 16),
+        head=(16, VOCABULARY),
+    )
+
+
+def maskless_decoder(last="logits = MatMul(flat, head)"):
+    """As Whisper's later steps are: it slices its positions at the cache's length."""
+    return weighted(
+        f"""
+        g (int64[batch, length] ids, float[batch, 2, past, 8] "past.key",
+           float[batch, 2, past, 8] "past.value")
+        => (float[batch, length, 50] logits, float[batch, 2, total, 8] "present.key",
+            float[batch, 2, total, 8] "present.value") {{
+            zero = Constant<value = int64[1] {{0}}>()
+            one = Constant<value = int64[1] {{1}}>()
+            two = Constant<value = int64[1] {{2}}>()
+            split = Constant<value = int64[4] {{0, 0, 2, 8}}>()
+            merged = Constant<value = int64[3] {{0, 0, 16}}>()
+            cached = Shape("past.key")
+            start = Gather(cached, two)
+            given = Shape(ids)
+            count = Gather(given, one)
+            end = Add(start, count)
+            place = Slice(places, start, end, zero)
+            word = Gather(words, ids)
+            h = Add(word, place)
+            heads = Reshape(h, split)
+            new = Transpose<perm = [0, 2, 1, 3]>(heads)
+            value = Tanh(new)
+            "present.key" = Concat<axis = 2>("past.key", new)
+            "present.value" = Concat<axis = 2>("past.value", value)
+            keys = Transpose<perm = [0, 1, 3, 2]>("present.key")
+            scores = MatMul(new, keys)
+            attention = Softmax(scores)
+            mixed = MatMul(attention, "present.value")
+            back = Transpose<perm = [0, 2, 1, 3]>(mixed)
+            flat = Reshape(back, merged)
+            {last}
         }}""",
         words=(VOCABULARY, 16),
         places=(512, 16),

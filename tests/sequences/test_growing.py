@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from numpy.testing import assert_allclose
 
 import opstage
+from opstage.device.sequences import room
 from tests.crowd import Spy, open_crowd
 from tests.sequences.models import (
     CACHE,
@@ -23,6 +24,7 @@ from tests.sequences.models import (
     concat_decoder,
     drive,
     fused_decoder,
+    maskless_decoder,
     tokens,
 )
 
@@ -85,6 +87,30 @@ async def test_a_model_that_padding_would_mislead_joins_only_equal_positions():
     assert max(after.batch_sizes) == 7 > max(before.batch_sizes)
 
 
+async def test_a_decoder_with_no_mask_joins_at_different_positions_and_is_otherwise_unchanged():
+    graph, state = maskless_decoder(), opstage.State(CACHE, capacity=300)
+    async with opstage.open_runtime(threads=1) as runtime:
+        model = await runtime.load(graph, state=state, batching=opstage.Batching())
+        stats = await drive(model, chats(), partial(Alone, graph))
+        bare = await runtime.load(graph, name="bare")
+        assert model.signature == bare.signature
+        caches = np.float32(np.random.default_rng(0).normal(size=(2, 3, 2, 5, 8)))
+        inputs = {"ids": [[1, 2]] * 3, "past.key": caches[0], "past.value": caches[1]}
+        assert_same(await model.run(inputs), await bare.run(inputs))
+    assert stats.batching.padding == "passed"
+
+
+async def test_a_mask_that_misses_a_use_of_the_length_misleads_no_caller():
+    graph = maskless_decoder(
+        "at = Cast<to = 1>(end) scaled = Mul(flat, at) logits = MatMul(scaled, head)"
+    )
+    async with opstage.open_runtime(threads=1) as runtime:
+        state = opstage.State(CACHE, capacity=300)
+        model = await runtime.load(graph, state=state, batching=opstage.Batching())
+        stats = await drive(model, chats(), partial(Alone, graph))
+    assert stats.batching.padding == "stopped"
+
+
 @pytest.mark.parametrize("frames", [3, 1100])
 async def test_a_merged_decoder_keeps_what_its_first_step_set(frames):
     random, scripts = np.random.default_rng(0), []
@@ -113,8 +139,8 @@ async def test_a_step_past_capacity_or_one_that_fails_leaves_the_cache_as_it_was
                 await sequence.run(long)
             async with model.sequence():  # In company, this prompt fails in its third part.
                 with pytest.raises(opstage.RunError):
-                    await sequence.run({"ids": [[1] * 150 + [VOCABULARY]]})
-                assert_same(await sequence.run(rest), plain.run(rest))
+                    await sequence.run({"ids": [[1] * 150 + [VOCABULARY]]}, outputs=["logits"])
+                assert_same(await sequence.run(rest, outputs=["logits"]), plain.run(rest))
             with pytest.raises(opstage.InvalidInputError, match="capacity of 200"):
                 await sequence.run(extra)
 
@@ -133,17 +159,46 @@ async def test_a_cache_that_was_asked_for_starts_another_sequence(kind):
             assert_same(await sequence.run(token), plain.run(token))
 
 
-async def test_tokens_run_between_the_parts_of_a_long_prompt():
-    (prompt,), (token,) = tokens(0, 200), tokens(1, 1)
+@both
+async def test_tokens_run_between_the_parts_of_a_long_prompt(kind):
+    (prompt, after), (token,) = tokens(0, 200, 1), tokens(1, 1)
+    spied = concat_decoder(last="copy = demo.Spy(flat) logits = MatMul(copy, head)")
+    graph, plain = SPIED if kind == "fused" else spied, Alone(DECODERS[kind][0])
     async with opstage.open_runtime(threads=1) as runtime:
-        model = await runtime.load(SPIED, ops=[(spy := Spy(held=True)).op], state=FUSED)
-        async with model.sequence() as long, model.sequence() as short, open_crowd(spy) as crowd:
-            call = await crowd.start(long.run, prompt)
-            await spy.entered()
-            await crowd.start(short.run, token)
-    assert sorted(lengths := [shape[1] for shape in spy.shapes]) == [1, 8, 64, 64, 64]
+        model = await runtime.load(graph, ops=[(spy := Spy()).op], state=DECODERS[kind][1])
+        tried = len(spy.shapes)
+        assert (await model.stats()).completed == 0
+        spy.hold()
+        async with model.sequence() as long, model.sequence() as short:
+            async with open_crowd(spy) as crowd:
+                call = await crowd.start(partial(long.run, outputs=["logits"]), prompt)
+                await spy.entered(tried + 1)
+                await crowd.start(short.run, token)
+            lengths = [shape[1] for shape in spy.shapes[tried:]]
+            assert_same(call.outcome, plain.run(prompt))
+            assert_same(await long.run(after), plain.run(after))
+    assert sorted(lengths) == [1, 8, 64, 64, 64]
     assert lengths[1] == 1
-    assert_same(call.outcome, Alone(fused_decoder()).run(prompt))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seen": "Identity(spread)"},
+        {
+            "last": """codes, scale, zero = DynamicQuantizeLinear(flat)
+                       rounded = DequantizeLinear(codes, scale, zero)
+                       logits = MatMul(rounded, head)"""
+        },
+    ],
+)
+async def test_a_prompt_is_run_whole_if_its_tokens_depend_on_later_ones(change):
+    graph = concat_decoder(**change)
+    async with opstage.open_runtime() as runtime:
+        model = await runtime.load(graph, state=CONCAT)
+        scripts = [tokens(n, 200, 1) for n in range(2)]
+        stats = await drive(model, scripts, partial(Alone, graph), outputs=["logits"])
+    assert stats.batch_sizes == {1: 4}
 
 
 async def test_a_prompt_is_run_whole_if_an_output_is_not_for_each_token():
@@ -156,7 +211,9 @@ async def test_a_prompt_is_run_whole_if_an_output_is_not_for_each_token():
             await drive(model, [tokens(n, 200, 1) for n in range(2)], partial(Alone, graph))
 
 
-async def test_a_cache_in_place_takes_memory_for_its_tokens_and_is_never_copied():
+async def test_a_cache_in_place_takes_memory_for_its_tokens_and_is_never_copied(monkeypatch):
+    monkeypatch.setattr(room, "free_memory", lambda: 1 << 40)
+
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 

@@ -1,6 +1,7 @@
 """Silero VAD, Whisper-tiny and SmolLM2, against each sequence alone on plain ONNX Runtime."""
 
 import wave
+from contextlib import AsyncExitStack
 from functools import partial
 from importlib.util import find_spec
 
@@ -77,23 +78,26 @@ async def greedy(run, inputs, count):
 
 
 async def same_tokens(model, path, firsts, count, mask=None):
-    async def together(index):
-        async with model.sequence() as sequence:
-            run = partial(sequence.run, outputs=["logits"])
-            ours[index] = await greedy(run, firsts[index], count)
+    async def advance(index):
+        last = {"input_ids": np.array([ours[index][-1:]])} if ours[index] else {}
+        run = partial(sequences[index].run, outputs=["logits"])
+        ours[index] += await greedy(run, firsts[index] | last, 1)
 
     async def alone(inputs):
         seen = plain.position + inputs["input_ids"].shape[1]
         return plain.run(inputs | ({mask: np.ones((1, seen), np.int64)} if mask else {}))
 
-    ours, session = {}, onnxruntime.InferenceSession(path)
-    async with anyio.create_task_group() as group:
-        for index in range(len(firsts)):
-            group.start_soon(together, index)
+    ours, session = [[] for _ in firsts], onnxruntime.InferenceSession(path)
+    async with AsyncExitStack() as stack:
+        sequences = [await stack.enter_async_context(model.sequence()) for _ in firsts]
+        for _ in range(count):
+            async with anyio.create_task_group() as group:
+                for index in range(len(firsts)):
+                    group.start_soon(advance, index)
     for index, first in enumerate(firsts):
         plain = Alone(session, past)
         assert ours[index] == await greedy(alone, first, count)
-    assert len({*map(tuple, ours.values())}) > 1
+    assert len({*map(tuple, ours)}) > 1
     return await model.stats()
 
 
@@ -102,16 +106,16 @@ async def test_whisper_decodes_the_same_tokens():
     random, prompt = np.random.default_rng(0), np.array([[50258, 50259, 50359, 50363]])
     firsts = [
         {
-            "input_ids": prompt,
+            "input_ids": prompt[:, : 2 + n % 3],
             "encoder_hidden_states": np.float32(random.normal(0, 2, (1, 100, 384))),
         }
-        for _ in range(4)
+        for n in range(4)
     ]
     async with opstage.open_runtime(threads=1) as runtime:
         state = opstage.State({"present.*": "past_key_values.*"}, capacity=448)
         model = await runtime.load(path, state=state, batching=opstage.Batching())
         stats = await same_tokens(model, path, firsts, 8)
-    assert stats.batching.state == "proved"
+    assert (stats.batching.state, stats.batching.cause) == ("proved", "")
     assert max(stats.batch_sizes) == 4
 
 

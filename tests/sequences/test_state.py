@@ -148,6 +148,23 @@ async def test_only_steps_that_return_count_however_late_they_are_cancelled(isol
                 group.start_soon(stream, seed)
 
 
+async def test_a_lone_caller_of_brief_steps_still_times_out_and_keeps_its_state():
+    graph = model_of("""g (float[n, 1] x, int64 turns, float[n, 1] total)
+        => (float[n, 1] y, float[n, 1] after) {
+        spun = Loop(turns, "", x) <body = same (int64 i, bool on, float[n, 1] a)
+            => (bool again, float[n, 1] b) { again = Identity(on)  b = Abs(a) }>
+        after = Add(total, spun)  y = Neg(after) }""")
+    async with opstage.open_runtime() as runtime:
+        model = await runtime.load(graph, state=SUM)
+        async with model.sequence() as sequence:
+            brief = row(1) | {"turns": np.array(40)}
+            for _ in range(300):
+                await sequence.run(brief)
+            with pytest.raises(TimeoutError):
+                await sequence.run(brief | {"turns": np.array(1 << 60)}, timeout=0.01)
+            assert value_of(await sequence.run(brief)) == -301
+
+
 async def test_a_high_step_passes_those_that_queued_before_it():
     async with opstage.open_runtime(threads=1) as runtime, AsyncExitStack() as stack:
         model = await spied(runtime, spy := Spy(held=True), max_concurrency=1)

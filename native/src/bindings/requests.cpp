@@ -229,6 +229,7 @@ bool enqueue_step(nb::handle object, StepHandle handle, uint64_t answered, nb::h
   request.sequence = handle.p->sequence, request.handle = nb::borrow(handle.h);
   try {
     request.executor->sequencer()->measure(request);
+    request.sequence->repeated = alone;
     if (alone) request.key = 0, request.urgent = true, request.convoy = false;
     if (enqueue(object, receiver, priority, max_queue)) return handle.p->busy = true;
   } catch (...) {
@@ -238,19 +239,36 @@ bool enqueue_step(nb::handle object, StepHandle handle, uint64_t answered, nb::h
   return false;
 }
 
+// False unless they are a plain list of the model's outputs, each named once.
+bool try_outputs(PythonRequest& request, const Front& front, nb::handle wanted) {
+  if (!PyList_CheckExact(wanted.ptr()) && !PyTuple_CheckExact(wanted.ptr())) return false;
+  for (nb::handle name : wanted) {
+    if (!PyUnicode_CheckExact(name.ptr())) return false;
+    PyObject* found = PyDict_GetItem(front.output_indices.ptr(), name.ptr());
+    if (!found) return false;
+    const auto index = nb::cast<size_t>(nb::handle(found));
+    if (std::ranges::count(request.outputs, index, &Output::index)) return false;
+    request.outputs.push_back({index});
+  }
+  return !request.outputs.empty();
+}
+
 bool try_step(FrontHandle front, StepHandle handle, uint64_t answered, nb::handle inputs,
-              nb::handle receiver, std::optional<size_t> priority) try {
+              nb::handle outputs, nb::handle receiver, std::optional<size_t> priority) try {
   if (handle.p->busy || front.p->watches) return false;
   const auto [object, request] = new_request(front);
   const Sequencer& sequencer = *front.p->executor->sequencer();
   if (!borrow_inputs(*request, *front.p, inputs, &sequencer.supplied)) {
     return false;
   }
-  for (size_t i = 0; i < sequencer.carry_of.size(); ++i) {
+  const bool all = outputs.is_none();
+  if (!all && !try_outputs(*request, *front.p, outputs)) return false;
+  for (size_t i = 0; all && i < sequencer.carry_of.size(); ++i) {
     if (!sequencer.carry_of[i]) request->outputs.push_back({i});
   }
-  request->source =
-      nb::make_tuple(nb::steal(PyDict_Copy(inputs.ptr())), nb::none(), handle.h, answered);
+  request->source = nb::make_tuple(nb::steal(PyDict_Copy(inputs.ptr())),
+                                   all ? nb::object(nb::none()) : nb::object(nb::tuple(outputs)),
+                                   handle.h, answered);
   return enqueue_step(object, handle, answered, receiver, priority.value_or(front.p->priority),
                       front.p->max_queue, false);
 } catch (const Error&) {
@@ -303,7 +321,7 @@ nb::object experiment(FrontHandle front, std::vector<nb::dict> members, nb::hand
     front.p->executor->measure(member, extent);
     request->size += extent.size;
   }
-  request->length = length, request->urgent = true;
+  request->length = length, request->urgent = true, request->counted = false;
   return object;
 }
 
@@ -372,8 +390,8 @@ void bind_requests(nb::module_& module, nb::class_<Front>& front) {
       .def("submit", [](Front&, nb::pointer_and_handle<PythonRequest> request, nb::handle receiver,
                         size_t priority) { enqueue(request.h, receiver, priority, SIZE_MAX); })
       .def("experiment", experiment, "members"_a, "outputs"_a.none(), "length"_a)
-      .def("try_step", try_step, "sequence"_a, "answered"_a, "inputs"_a.none(), "receiver"_a,
-           "priority"_a.none())
+      .def("try_step", try_step, "sequence"_a, "answered"_a, "inputs"_a.none(), "outputs"_a.none(),
+           "receiver"_a, "priority"_a.none())
       .def("submit_step", submit_step)
       .def("measure", measure)
       .def("watch", watch);

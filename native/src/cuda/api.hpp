@@ -21,6 +21,7 @@
   X(cuEventRecord, (Event*, Stream*))                   \
   X(cuEventSynchronize, (Event*))                       \
   X(cuEventDestroy_v2, (Event*))                        \
+  X(cuMemGetInfo_v2, (size_t*, size_t*))                \
   X(cuMemAlloc_v2, (Address*, size_t))                  \
   X(cuMemFree_v2, (Address))                            \
   X(cuMemcpyAsync, (Address, Address, size_t, Stream*)) \

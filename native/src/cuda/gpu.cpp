@@ -126,6 +126,12 @@ void Gpu::synchronize(uintptr_t stream) {
 
 void Gpu::synchronize_all() { attempt(api.cuCtxSynchronize); }
 
+size_t Gpu::free_bytes() {
+  size_t free = 0, total = 0;
+  attempt([&] { return api.cuMemGetInfo_v2(&free, &total); });
+  return free;
+}
+
 void Gpu::destroy(uintptr_t stream) {
   attempt([&] { return api.cuStreamDestroy_v2(real(stream)); });
 }

@@ -48,6 +48,7 @@ class Gpu final : public Backend {
   // Makes the context this thread's for good. If that fails, the thread's next call says why.
   bool attach_thread();
   void synchronize_all();
+  size_t free_bytes();
 
   // These queue work on a stream, and return without waiting for it.
   Event record(uintptr_t stream);

@@ -17,6 +17,8 @@ namespace {
 constexpr size_t kLargest = size_t(1) << 56;
 // Shapes that keep changing would fill the cache with sizes that never come again.
 constexpr size_t kCachePerPeak = 4, kCacheAllowance = 128 << 20;
+// A source that has refused is taken to be no larger for this long.
+constexpr int64_t kCeilingNs = 10'000'000'000;
 // How many cached blocks of a size are looked through, under the account's lock.
 constexpr size_t kRecentBlocks = 64;
 
@@ -202,6 +204,13 @@ std::shared_ptr<Block> Account::allocate(size_t size, uintptr_t stream) {
   return std::make_shared<Block>(shared_from_this(), extent, size);
 }
 
+size_t Account::room(size_t free_on_host) const {
+  const Allocator& all = *allocator_;
+  if (all.backend_->gone()) return SIZE_MAX;  // A step will say so.
+  const uint64_t room = all.total_.reserved.now + (all.gpu ? all.gpu->free_bytes() : free_on_host);
+  return now_ns() < all.ceiling_until_ ? std::min(room, all.ceiling_.load()) : room;
+}
+
 void Account::refuse(size_t size, const std::string& reason) {
   count([](Counters& c) { ++c.ooms; });
   throw Error("cannot allocate " + std::to_string(size) + " bytes: " + reason, Error::Kind::memory);
@@ -234,6 +243,10 @@ Extent Account::from_source(size_t capacity, uintptr_t stream) {
   }
   if (base) {
     count([&](Counters& c) { ++c.device_allocs, c.reserved.note(c.reserved.now += capacity); });
+  } else {
+    const uint64_t level = allocator_->total_.reserved.now + capacity;
+    const bool lower = now_ns() > allocator_->ceiling_until_ || level <= allocator_->ceiling_;
+    if (lower) allocator_->ceiling_ = level, allocator_->ceiling_until_ = now_ns() + kCeilingNs;
   }
   return {base, capacity, stream};
 }

@@ -99,6 +99,9 @@ class Allocator {
   const Plugin plugin_;
   const int ordinal_;
   Counters total_;
+  // What the source last would not go up to, and until when that is believed.
+  std::atomic<uint64_t> ceiling_{0};
+  std::atomic<int64_t> ceiling_until_{0};
   std::mutex mutex_;
   std::map<const Account*, std::weak_ptr<Account>> accounts_;
 };
@@ -114,6 +117,8 @@ class Account : public std::enable_shared_from_this<Account> {
   std::shared_ptr<Block> allocate(size_t size, uintptr_t stream);
   // Counts memory that is not from the source, until the result goes. Throws as `allocate` does.
   std::shared_ptr<void> charge(size_t size);
+  // How many bytes all accounts together could hold, with those that they do.
+  size_t room(size_t free_on_host) const;
   // The stream is about to be destroyed, so a plug-in is given a null one from now on.
   void forget_stream() { stream_lives_ = false; }
   // Empties the cache for good.

@@ -107,6 +107,13 @@
   X(125, GetAvailableProviders, OrtStatus*, (char***, int*))                                      \
   X(126, ReleaseAvailableProviders, OrtStatus*, (char**, int))                                    \
   X(130, AddSessionConfigEntry, OrtStatus*, (OrtSessionOptions*, const char*, const char*))       \
+  X(133, RunWithBinding, OrtStatus*, (OrtSession*, const OrtRunOptions*, const OrtIoBinding*))    \
+  X(134, CreateIoBinding, OrtStatus*, (OrtSession*, OrtIoBinding**))                              \
+  X(135, ReleaseIoBinding, void, (OrtIoBinding*))                                                 \
+  X(136, BindInput, OrtStatus*, (OrtIoBinding*, const char*, const OrtValue*))                    \
+  X(138, BindOutputToDevice, OrtStatus*, (OrtIoBinding*, const char*, const OrtMemoryInfo*))      \
+  X(140, GetBoundOutputValues, OrtStatus*,                                                        \
+    (const OrtIoBinding*, OrtAllocator*, OrtValue***, size_t*))                                   \
   X(147, SetGlobalIntraOpNumThreads, OrtStatus*, (OrtThreadingOptions*, int))                     \
   X(148, SetGlobalInterOpNumThreads, OrtStatus*, (OrtThreadingOptions*, int))                     \
   X(149, SetGlobalSpinControl, OrtStatus*, (OrtThreadingOptions*, int))                           \
@@ -171,6 +178,7 @@ inline constexpr int kFatal = 4;  // OrtLoggingLevel
 struct OrtCUDAProviderOptionsV2;
 struct OrtCustomOpDomain;
 struct OrtEnv;
+struct OrtIoBinding;
 struct OrtKernelContext;
 struct OrtKernelInfo;
 struct OrtMapTypeInfo;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ort/allocator.hpp"
 #include "ort/profile.hpp"
 #include "ort/prose.hpp"
 #include "ort/value.hpp"
@@ -39,6 +40,26 @@ void copy(const Value& to, const void* from, Job& job) {
   if (size) std::memcpy(to.data, from, size);
 }
 
+// Only a binding can leave an output on the GPU without knowing its shape.
+void run_bound(OrtSession* session, const OrtRunOptions* options, Lists& lists,
+               const Arguments& arguments, int ordinal) {
+  const auto binding = make(api.ReleaseIoBinding, api.CreateIoBinding, session);
+  for (size_t i = 0; i < lists.inputs.size(); ++i) {
+    check(api.BindInput(binding.get(), lists.input_names[i], lists.inputs[i]));
+  }
+  for (size_t i = 0; i < lists.outputs.size(); ++i) {
+    const OrtAllocator& place =
+        arguments.outputs[i].stays ? gpu_allocator(ordinal) : host_allocator();
+    check(api.BindOutputToDevice(binding.get(), lists.output_names[i], place.Info(&place)));
+  }
+  check(api.RunWithBinding(session, options, binding.get()));
+  auto* plain = get<OrtAllocator*>(api.GetAllocatorWithDefaultOptions);
+  OrtValue** made = nullptr;
+  const size_t count = get<size_t>(api.GetBoundOutputValues, binding.get(), plain, &made);
+  lists.outputs.assign(made, made + count);
+  check(api.AllocatorFree(plain, made));
+}
+
 }  // namespace
 
 std::unique_ptr<Brake> new_brake() { return std::make_unique<RunOptions>(); }
@@ -69,8 +90,13 @@ void SessionGraph::run(Job& job, Arguments& arguments) const {
   try {
     std::optional<Profile> profile;
     if (profiled) profile.emplace(job, session, options);
-    check(api.Run(session.handle_to_run(), options, input_names.data(), given.data(), given.size(),
-                  output_names.data(), made.size(), made.data()));
+    if (!arguments.outputs.empty() && arguments.outputs.back().stays) {
+      run_bound(session.handle_to_run(), options, *lists, arguments,
+                job.executor->device->gpu->ordinal);
+    } else {
+      check(api.Run(session.handle_to_run(), options, input_names.data(), given.data(),
+                    given.size(), output_names.data(), made.size(), made.data()));
+    }
   } catch (const Error& reported) {
     throw explain(reported, arguments);
   }
@@ -117,7 +143,7 @@ Owned<OrtValue> SessionGraph::place_for(Output& output, const Arguments& argumen
 
 void SessionGraph::take(Output& output, OrtValue* given, Job& job) const {
   if (output.direct || output.value.gpu) return;
-  output.value = adopt(given, job);
+  output.value = adopt(given, job, output.stays);
   if (!output.target) return;
   if (output.value.kind != Value::Kind::tensor) {
     throw Error("an output in into= has no value in this run", Error::Kind::input);

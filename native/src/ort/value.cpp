@@ -11,8 +11,10 @@ namespace {
 
 void copy_data(Value& value, Job& job) {
   const size_t size = byte_size(value.type, value.shape);
-  auto block = job.allocate(size);
-  value.data = std::memcpy(block->data, value.data, size);
+  auto block = job.allocate(size, value.gpu.has_value());
+  if (value.gpu)
+    job.executor->device->gpu->copy(job.lane->stream->handle, block->data, value.data, size);
+  value.data = value.gpu ? block->data : std::memcpy(block->data, value.data, size);
   value.block = std::move(block);
 }
 
@@ -64,7 +66,7 @@ Owned<OrtValue> lend(const Value& value) {
   return tensor;
 }
 
-Value adopt(OrtValue* source, Job& job) {
+Value adopt(OrtValue* source, Job& job, bool on_gpu) {
   Value value;
   if (!source || !get<int>(api.HasValue, source)) return value;
   const int kind = get<int>(api.GetValueType, source);
@@ -86,6 +88,7 @@ Value adopt(OrtValue* source, Job& job) {
     value.strings = std::move(tensor.strings);
   } else if (tensor.count) {
     value.data = tensor.data;
+    if (on_gpu) value.gpu = job.executor->device->gpu->ordinal;
     value.block = find_block(tensor.data);
     if (!value.block) copy_data(value, job);  // It is an input, or a weight.
   }

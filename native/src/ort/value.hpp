@@ -16,7 +16,7 @@ namespace opstage::ort {
 // Numbers are borrowed from `value`; strings are copied.
 Owned<OrtValue> lend(const Value& value);
 // Shares a tensor's block where it has one of ours, and otherwise copies it into one.
-Value adopt(OrtValue* value, Job& job);
+Value adopt(OrtValue* value, Job& job, bool on_gpu = false);
 // Copies whatever in `value` still shares its block, now that ONNX Runtime has let go.
 void unshare(Value& value, Job& job);
 

@@ -19,6 +19,8 @@ struct Device {
   Gpu* const gpu;
   const std::shared_ptr<Pool> pool;
   Reports reports;
+  // The bytes that open sequences may come to hold.
+  const std::shared_ptr<std::atomic<size_t>> claimed = std::make_shared<std::atomic<size_t>>(0);
 };
 
 }  // namespace opstage

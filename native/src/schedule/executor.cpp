@@ -67,6 +67,7 @@ void Executor::carry(StatePlan plan) {
   sequencer_ = std::make_unique<Sequencer>(std::move(plan),
                                            batcher ? std::optional(batcher->layout) : std::nullopt,
                                            graph_->inputs.size());
+  sequencer_->claims->of_all = device->claimed;
 }
 
 bool Executor::measure(const Arguments& request, Ticket& ticket) const {
@@ -86,8 +87,7 @@ void Executor::run(Job& job) try {
   first.completed();
 } catch (const Error& error) {
   // A batch is tried again in halves, and an experiment fails nobody's request.
-  if (error.kind == Error::Kind::memory && job.tickets.size() == 1 &&
-      job.request(0).experiment.empty()) {
+  if (error.kind == Error::Kind::memory && job.tickets.size() == 1 && job.request(0).counted) {
     device->reports.notify({"memory", identity, 0, std::nullopt, error.what()});
   }
   throw;
@@ -183,6 +183,8 @@ Stream* Executor::attached_stream(std::string_view key) {
 std::shared_ptr<Block> Executor::allocate(size_t size, const Stream& stream, bool on_gpu) {
   return (on_gpu ? account_ : host_account_)->allocate(size, stream.handle);
 }
+
+size_t Executor::room(size_t free_on_host) const { return account_->room(free_on_host); }
 
 MemoryStats Executor::memory_stats() const {
   auto account = remaining_.lock();

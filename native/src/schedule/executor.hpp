@@ -46,6 +46,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::shared_ptr<Block> allocate(size_t size, const Stream& stream, bool on_gpu);
   Account& account() const { return *host_account_; }
   MemoryStats memory_stats() const;
+  size_t room(size_t free_on_host) const;
 
   // Refuses further requests, and blocks until it has none.
   void join();

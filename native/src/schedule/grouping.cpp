@@ -15,8 +15,9 @@ constexpr double kBudgetNs = 10e6;
 constexpr double kRunCost = 1.0 / 24;
 // Work is spread over idle slots, but not in batches smaller than either of these.
 constexpr double kSpreadNs = 1e6, kSpreadTokens = 32;
-// A step is light if it adds less than this to a batch. Batches of those are not cut any shorter.
-constexpr double kLightStepNs = 200e3, kStepBatchNs = 750e3;
+// A step is light if it adds less than this to a batch. Then the least that such batches are cut
+// to.
+constexpr double kLightStepNs = 200e3, kStepBatchNs = 750e3, kStepBatchRows = 8;
 // These bound the search, which holds the scheduler's lock: the requests looked at in each queue
 // beyond one batch's worth, and the distinct lengths on each side of the first request's.
 constexpr int64_t kLookAhead = 128;
@@ -129,7 +130,7 @@ size_t most_in_batch(const Ticket& ticket, size_t threads) {
   const double steps_a_ns = tenant.costs.best_rate() / ticket.size;
   if (steps_a_ns * kLightStepNs < 1) return SIZE_MAX;
   const size_t batches = 2 * std::min(threads, tenant.most_runs);
-  const size_t least = steps_a_ns * kStepBatchNs;
+  const size_t least = std::max(kStepBatchRows, steps_a_ns * kStepBatchNs);
   return std::min<size_t>(tenant.most_rows,
                           std::max(least, (ticket.peers + batches - 1) / batches));
 }

@@ -20,6 +20,8 @@ struct Output {
   Value value;
   std::optional<Value> target;  // The caller's own memory for it.
   bool direct = false;          // Whether the graph may write there, or it must be copied.
+  bool stays =
+      false;  // With no target, its value is to be left on the GPU. Such outputs come last.
 };
 
 struct Arguments {
@@ -43,6 +45,7 @@ struct Request : Ticket, Arguments {
   std::shared_ptr<Executor> executor;
   // If there are any, this is no caller's request, and these run together at its `length`.
   std::vector<Arguments> experiment;
+  bool counted = true;                 // It is a caller's, and not made up to try something.
   std::shared_ptr<Sequence> sequence;  // If it is a step of one.
   bool unfinished = false;             // Its last run did only a part, so it is to be queued again.
 

@@ -41,7 +41,7 @@ bool is_brief(const Request& request) {
 // A wait is on no stream.
 void trace_wait(const Request& request, const std::string& name, int64_t end) {
   const Executor& executor = *request.executor;
-  if (!executor.device->reports.tracing() || !request.experiment.empty()) return;
+  if (!executor.device->reports.tracing() || !request.counted) return;
   executor.device->reports.trace({name, executor.identity.model, 0, {}, request.queued_at, end});
 }
 
@@ -225,7 +225,7 @@ void Scheduler::run(Job& job, Lock& lock) {
   job.cancelled = job.passed = false;
   job.next_yield_at = 0;
   const int64_t began = job.started;
-  const bool quick = client.quick, counted = job.request(0).experiment.empty();
+  const bool quick = client.quick, counted = job.request(0).counted;
   if (policy_.queued() || policy_.running().size() > 1) crowded_until_ = job.started + kCrowdedNs;
   for (size_t i = 0; i < job.tickets.size(); ++i) {
     Request& request = job.request(i);
@@ -335,7 +335,7 @@ void Scheduler::finish(Request& request) {
   RunStats& stats = client_of(request).stats;
   // Whoever checks an answer counts it.
   const bool doubtful = (request.unchecked || request.misfit) && !request.cancelled;
-  if (request.experiment.empty() && !doubtful) {
+  if (request.counted && !doubtful) {
     ++(request.dropped     ? stats.dropped
        : request.cancelled ? stats.cancelled
        : request.error     ? stats.failed
@@ -384,7 +384,7 @@ RunStats Scheduler::stats(const Client& client) {
   for (const Flow& flow : client.flows) {
     for (const TicketList& queue : flow.queues) {
       for (Ticket* ticket = queue.first(); ticket && ticket->urgent; ticket = ticket->next) {
-        stats.queued -= !static_cast<Request*>(ticket)->experiment.empty();
+        stats.queued -= !static_cast<Request*>(ticket)->counted;
       }
     }
   }
@@ -393,7 +393,7 @@ RunStats Scheduler::stats(const Client& client) {
       const Request& request = static_cast<const Job*>(plan)->request(i);
       const bool last_part =
           plan->tickets.size() > 1 || plan->first_row + plan->rows == request.rows;
-      stats.running += last_part && request.experiment.empty();
+      stats.running += last_part && request.counted;
     }
   }
   return stats;

@@ -27,13 +27,14 @@ struct StatePlan {
   std::vector<size_t> tokens;  // The inputs that have the step's tokens on axis 1.
   std::vector<Output> outputs;
   int64_t capacity;  // Zero for none.
-  bool chunks;       // Whether a prompt may be run a part at a time.
+  bool own_mask;     // The mask was added to the graph, and only steps that are padded need it.
   size_t budget;     // The bytes that all sequences together may claim.
 };
 
 // The bytes that open sequences may come to hold, and their number.
 struct Claims {
   std::atomic<size_t> bytes{0}, largest{0}, open{0};
+  std::shared_ptr<std::atomic<size_t>> of_all;  // The bytes, over all of the runtime's models.
 };
 
 // At most one of its steps is in the scheduler at a time, and meanwhile only that step's run may
@@ -51,13 +52,13 @@ struct Sequence {
   explicit Sequence(std::shared_ptr<Claims> claims) : claims(std::move(claims)) {
     ++this->claims->open;
   }
-  ~Sequence() { claims->bytes -= claim, --claims->open; }
+  ~Sequence() { claims->bytes -= claim, *claims->of_all -= claim, --claims->open; }
   Sequence(const Sequence&) = delete;
 
   // Says that the caller has had the answers to this many steps.
   void keep(uint64_t answered) {
     if (answered > steps) std::swap(kept, next), steps = answered;
-    next.values.clear();
+    next.values.clear(), part.clear(), written.clear();
   }
 
   State kept, next;
@@ -68,8 +69,12 @@ struct Sequence {
   int64_t charged = 0;                         // up to this position.
 
   int64_t tokens = 0, done = 0;  // Of the step under way.
-  bool chunked = false;
+  bool chunked = false, repeated = false;
+  std::vector<Value> part;  // The state after the chunks that are done.
   Company company;
+  // If its answer is to be compared: for each carry, a copy on the host of what it wrote.
+  std::vector<Value> written;
+  int64_t probe = 0;  // Unless zero, this is no caller's, and runs so many tokens at a time.
 
   const std::shared_ptr<Claims> claims;
   size_t claim = 0;

@@ -25,8 +25,7 @@ Sequencer::Sequencer(StatePlan given, std::optional<Layout> layout, size_t input
       layout(std::move(layout)),
       supplied(inputs),
       carry_of(plan.outputs.size()),
-      habits(plan.carried.size()),
-      chunks(plan.chunks) {
+      habits(plan.carried.size()) {
   for (size_t i = 0; i < plan.carried.size(); ++i) {
     const Carry& carry = plan.carried[i];
     supplied.at(carry.input) = true, carry_of.at(carry.output) = i, in_place |= carry.in_place;
@@ -36,13 +35,16 @@ Sequencer::Sequencer(StatePlan given, std::optional<Layout> layout, size_t input
   }
 }
 
-std::shared_ptr<Sequence> Sequencer::open(std::vector<Value> initial, int64_t position) {
+std::shared_ptr<Sequence> Sequencer::open(std::vector<Value> initial, int64_t position,
+                                          size_t runtime_room) {
   const size_t bytes = std::max(bytes_for(initial), claims->largest.load());
   if (bytes > plan.budget) {
     throw Error("a sequence's state may take " + std::to_string(bytes) + " bytes, and all state " +
                     "must fit in half of memory_limit; raise that, or lower capacity",
                 Error::Kind::memory);
   }
+  // A model's first sequence has nobody to wait for, and may never grow to its capacity.
+  if (claims->open && *claims->of_all + bytes > runtime_room / 2) return nullptr;
   auto sequence = std::make_shared<Sequence>(claims);
   if (!raise_claim(*sequence, bytes)) return nullptr;
   sequence->kept = {std::move(initial), position};
@@ -69,7 +71,7 @@ bool Sequencer::raise_claim(Sequence& sequence, size_t bytes) {
   do {
     if (more > plan.budget - before) return false;
   } while (!claims->bytes.compare_exchange_weak(before, before + more));
-  sequence.claim = bytes;
+  sequence.claim = bytes, *claims->of_all += more;
   return true;
 }
 
@@ -111,13 +113,15 @@ void Sequencer::measure(Request& step) const {
                    std::to_string(sequence.tokens) + " more would pass its capacity of " +
                    std::to_string(plan.capacity) + "; open a new sequence, or raise capacity");
   }
-  sequence.chunked =
-      sequence.tokens > kChunk && chunks && std::ranges::all_of(step.outputs, [&](auto& output) {
-        return carry_of[output.index] || plan.outputs[output.index].tokens;
-      });
+  auto for_each_token = [&](const Output& output) {
+    return carry_of[output.index] || plan.outputs[output.index].tokens;
+  };
+  sequence.chunked = (sequence.probe || (sequence.tokens > kChunk && chunks)) && is_steady(step) &&
+                     std::ranges::all_of(step.outputs, for_each_token);
+  step.counted = !sequence.probe;
   if (sequence.chunked) step.size = std::max<int64_t>(step.size / sequence.tokens, 1) * kChunk;
   // GroupQueryAttention takes several tokens after a past only in a batch of one.
-  step.key = step.key && !(in_place && sequence.tokens > 1) ? key_of(step) : 0;
+  step.key = step.key && !sequence.chunked && !(in_place && sequence.tokens > 1) ? key_of(step) : 0;
   step.rows = 1, step.peers = claims->open;
   step.convoy = step.key && sequence.tokens == 1 && pads && claims->open > 1 && is_steady(step);
 }
@@ -169,16 +173,17 @@ size_t Sequencer::cache_bytes(int64_t positions) const {
   return total;
 }
 
-Value Sequencer::read(const Sequence& sequence, size_t index, bool only_written) const {
+Value Sequencer::read(const Sequence& sequence, size_t index, bool only_written,
+                      const Carrier& carrier) const {
   const Carry& carry = plan.carried[index];
   const Value &before = sequence.kept.values[index], &after = sequence.next.values.at(index);
   if (!carry.in_place && only_written && after.data == before.data) return {};
   const Value whole = carry.in_place ? Value{Value::Kind::tensor, carry.type, cache_shape(carry),
                                              sequence.cache[index]->data()}
-                                     : after;
+                                     : carrier.to_host(after);
   const int64_t end = sequence.next.position;
   if (!carry.in_place && !(carry.length && end && whole.shape[*carry.length] == end)) {
-    return deep_copy(whole);
+    return after.gpu ? whole : deep_copy(whole);
   }
   const int64_t first = only_written ? sequence.kept.position : 0;
   Shape box = whole.shape;

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "schedule/job.hpp"
+#include "schedule/carrier.hpp"
 #include "schedule/layout.hpp"
-#include "schedule/sequence.hpp"
 
 namespace opstage {
 
@@ -18,14 +17,16 @@ class Sequencer {
   // Without a layout, each step runs alone.
   Sequencer(StatePlan plan, std::optional<Layout> layout, size_t inputs);
 
-  // `initial` has a value, or none, for each carry. Null if other sequences leave it no room.
-  std::shared_ptr<Sequence> open(std::vector<Value> initial, int64_t position);
+  // `initial` has a value, or none, for each carry. Null if other sequences leave it no room,
+  // in the model's budget or in half of the bytes that the runtime could hold.
+  std::shared_ptr<Sequence> open(std::vector<Value> initial, int64_t position, size_t runtime_room);
   // Readies a step for the scheduler. Throws if it does not fit its sequence.
   void measure(Request& step) const;
   // Claims the room that the sequence needs with these values. Throws if there is none.
   void claim(Sequence& sequence, const std::vector<Value>& values);
   // A copy of a carried tensor after the last step; or only of what that step wrote, if anything.
-  Value read(const Sequence& sequence, size_t carry, bool only_written) const;
+  Value read(const Sequence& sequence, size_t carry, bool only_written,
+             const Carrier& carrier) const;
   // The shape of one row of a cache: with room for every position, and a whole number of pages.
   Shape cache_shape(const Carry& carry) const;
   size_t cache_bytes(int64_t positions) const;
@@ -42,7 +43,8 @@ class Sequencer {
     std::atomic<bool> grows{false}, rests{false};
   };
   std::vector<Habit> habits;
-  std::atomic<bool> pads{false}, chunks;
+  std::atomic<bool> pads{false};
+  std::atomic<bool> chunks{false};  // Whether a prompt may be run a part at a time.
   std::atomic<Checks> joined_checks{Checks::all}, padded_checks{Checks::all};
   std::atomic<uint64_t> unproved_answers{0};
 

@@ -1,6 +1,5 @@
 #include "schedule/steps.hpp"
 
-#include <cstring>
 #include <ranges>
 
 #include "memory/tensors.hpp"
@@ -13,31 +12,6 @@ namespace {
 constexpr size_t kPackFrom = 64 << 10;
 // A cache is charged to the model's account this many positions at a time.
 constexpr int64_t kChargeUnit = 16;
-
-// The place in a tensor where a box starts: at a row, and at a place along its length.
-struct Corner {
-  int64_t row = 0, place = 0;
-};
-
-void copy_part(const Carry& carry, const Shape& box, const Value& to, Corner at, const Value& from,
-               Corner source) {
-  if (element_count(box) == 0) return;
-  const size_t last = std::max(*carry.rows, carry.length.value_or(0));
-  const size_t unit = byte_size(carry.type, std::span(box).subspan(last + 1));
-  auto along = [&](auto& deeper, size_t axis, size_t out, size_t in) -> void {
-    auto start = [&](Corner corner) {
-      return axis == carry.rows ? corner.row : axis == carry.length ? corner.place : 0;
-    };
-    out = out * to.shape[axis] + start(at), in = in * from.shape[axis] + start(source);
-    if (axis == last) {
-      std::memcpy(static_cast<char*>(to.data) + out * unit,
-                  static_cast<char*>(from.data) + in * unit, box[axis] * unit);
-    } else {
-      for (int64_t i = 0; i < box[axis]; ++i) deeper(deeper, axis + 1, out + i, in + i);
-    }
-  };
-  along(along, 0, 0, 0);
-}
 
 template <class Number>
 Value table(int type, int64_t rows, int64_t columns, Number number) {
@@ -57,7 +31,11 @@ Value table(int type, int64_t rows, int64_t columns, Number number) {
 class StepRun {
  public:
   StepRun(Sequencer& sequencer, Job& job)
-      : sequencer_(sequencer), plan_(sequencer.plan), job_(job), rows_(job.tickets.size()) {
+      : sequencer_(sequencer),
+        plan_(sequencer.plan),
+        job_(job),
+        carrier_(job),
+        rows_(job.tickets.size()) {
     for (int64_t row = 0; row < rows_; ++row) {
       steps_.push_back(&job.request(row));
       steps_.back()->unfinished = false;
@@ -65,7 +43,8 @@ class StepRun {
     }
     order_rows();
     const Sequence& lead = sequence(0);
-    const int64_t chunk = sequencer.claims->open > 1 ? Sequencer::kChunk : Sequencer::kLoneChunk;
+    const int64_t usual = sequencer.claims->open > 1 ? Sequencer::kChunk : Sequencer::kLoneChunk;
+    const int64_t chunk = lead.probe ? lead.probe : usual;
     tokens_ = lead.chunked ? std::min(chunk, lead.tokens - lead.done) : lead.tokens;
   }
 
@@ -81,6 +60,7 @@ class StepRun {
       arguments_.inputs.push_back({carry.input, carry.in_place ? line_up(i) : gather(i)});
       Output& output = arguments_.outputs.emplace_back(Output{carry.output});
       if (carry.in_place) output.target = arguments_.inputs.back().value, output.direct = true;
+      output.stays = carrier_.gpu;
     }
     supply();
     job_.executor->run_graph(job_, arguments_);
@@ -94,6 +74,7 @@ class StepRun {
       arguments_.inputs[given + i].value = arguments_.outputs[wanted + i].value = {};
     }
     arguments_.outputs.resize(wanted);
+    if (rows_ > 1) carrier_.finish();
     if (tokens_ < sequence(0).tokens) {
       if (!add_chunk()) return;
     } else {
@@ -106,6 +87,10 @@ class StepRun {
  private:
   Sequence& sequence(int64_t row) const { return *steps_[row]->sequence; }
   int64_t position(int64_t row) const { return sequence(row).kept.position + sequence(row).done; }
+  // What this run starts from.
+  std::vector<Value>& held(int64_t row) const {
+    return sequence(row).done ? sequence(row).part : sequence(row).kept.values;
+  }
 
   // In the order in which their large state lies, so that it need not move if it is in line.
   void order_rows() {
@@ -118,15 +103,6 @@ class StepRun {
         return own.cache[i] ? uintptr_t(own.cache[i]->data()) : 0;
       }));
     }
-  }
-
-  Value allocate(int type, Shape shape, bool zeros) const {
-    Value tensor{Value::Kind::tensor, type, std::move(shape)};
-    const size_t size = byte_size(type, tensor.shape);
-    tensor.block = job_.allocate(size);
-    tensor.data = tensor.block->data;
-    if (zeros) std::memset(tensor.data, 0, size);
-    return tensor;
   }
 
   void take_inputs() {
@@ -153,7 +129,8 @@ class StepRun {
     auto add = [&](size_t input, int64_t columns, auto number) {
       arguments_.inputs.push_back({input, table(inputs[input].type, rows_, columns, number)});
     };
-    if (plan_.mask) {
+    auto level = [&](const Request* step) { return step->sequence->kept.position == past_; };
+    if (plan_.mask && !(plan_.own_mask && (rows_ == 1 || std::ranges::all_of(steps_, level)))) {
       add(*plan_.mask, past_ + tokens_, [&](int64_t row, int64_t at) {
         return sequencer_.in_place ? at < position(row) + tokens_ : at >= past_ - position(row);
       });
@@ -201,8 +178,9 @@ class StepRun {
     const Carry& carry = plan_.carried[index];
     std::vector<Value*> all;
     for (int64_t row = 0; row < rows_; ++row) {
-      Value& own = *all.emplace_back(&sequence(row).kept.values[index]);
-      if (own.kind == Value::Kind::none) own = allocate(carry.type, carry.zeros, true);
+      Value& own = *all.emplace_back(&held(row)[index]);
+      if (own.kind == Value::Kind::none) own = carrier_.allocate(carry.type, carry.zeros, true);
+      if (carrier_.gpu) own = carrier_.to_device(own);
     }
     if (rows_ == 1) return *all[0];
     Shape shape = all[0]->shape;
@@ -217,17 +195,17 @@ class StepRun {
       padded = true;
     }
     const bool packs = sequencer_.habits[index].rests && !padded && carry.rows == 0 &&
-                       byte_size(carry.type, shape) >= kPackFrom;
+                       byte_size(carry.type, shape) >= kPackFrom && !carrier_.gpu;
     shape[*carry.rows] = rows_;
     if (packs) {
       pack(all, job_.executor->account());
       return {Value::Kind::tensor, carry.type, shape, all[0]->data};
     }
-    Value joined = allocate(carry.type, shape, padded);
+    Value joined = carrier_.allocate(carry.type, shape, padded);
     for (int64_t row = 0; row < rows_; ++row) {
       const Shape& box = all[row]->shape;
       const int64_t padding = padded ? past_ - box[*carry.length] : 0;
-      copy_part(carry, box, joined, {row, padding}, *all[row], {});
+      carrier_.copy(carry, box, joined, {row, padding}, *all[row], {});
     }
     return joined;
   }
@@ -237,7 +215,7 @@ class StepRun {
     if (made.kind != Value::Kind::tensor || element_count(made.shape) == 0) {
       if (element_count(given)) sequencer_.habits[index].rests = true;
       for (int64_t row = 0; row < rows_; ++row) {
-        sequence(row).next.values[index] = sequence(row).kept.values[index];
+        sequence(row).next.values[index] = held(row)[index];
       }
       return;
     }
@@ -262,8 +240,8 @@ class StepRun {
       Shape box = made.shape;
       box[*carry.rows] = 1;
       if (padding) box[*carry.length] -= padding;
-      Value& next = sequence(row).next.values[index] = allocate(carry.type, box, false);
-      copy_part(carry, box, next, {}, made, {row, padding});
+      Value& next = sequence(row).next.values[index] = carrier_.allocate(carry.type, box, false);
+      carrier_.copy(carry, box, next, {}, made, {row, padding});
     }
   }
 
@@ -305,7 +283,11 @@ class StepRun {
     lead.done += tokens_;
     // The output is not as the model declares it, so the prompt begins again, in one piece.
     if (!fits) lead.done = 0, lead.chunked = sequencer_.chunks = false;
-    return !(steps_[0]->unfinished = lead.done < lead.tokens);
+    const bool whole = lead.done == lead.tokens;
+    lead.part.clear();
+    if (!whole && fits) lead.part = std::move(lead.next.values);
+    steps_[0]->unfinished = !whole;
+    return whole;
   }
 
   void check(int64_t row) {
@@ -328,7 +310,11 @@ class StepRun {
     sequencer_.claim(*step.sequence, step.sequence->next.values);
     for (Output& output : step.outputs) {
       const auto carry = sequencer_.carry_of[output.index];
-      if (carry) output.value = sequencer_.read(*step.sequence, *carry, false);
+      if (carry) output.value = sequencer_.read(*step.sequence, *carry, false, carrier_);
+    }
+    const bool compared = step.unchecked || step.sequence->repeated;
+    for (size_t i = 0; compared && i < plan_.carried.size(); ++i) {
+      step.sequence->written.push_back(sequencer_.read(*step.sequence, i, true, carrier_));
     }
     step.completed();
   } catch (...) {
@@ -339,6 +325,7 @@ class StepRun {
   Sequencer& sequencer_;
   const StatePlan& plan_;
   Job& job_;
+  const Carrier carrier_;
   const int64_t rows_;
   std::vector<Request*> steps_;    // In the order of their rows.
   int64_t past_ = 0, tokens_ = 0;  // The furthest position, and how many tokens each row adds.
@@ -347,6 +334,11 @@ class StepRun {
 
 }  // namespace
 
-void run_steps(Sequencer& sequencer, Job& job) { StepRun(sequencer, job).run(); }
+void run_steps(Sequencer& sequencer, Job& job) try {
+  StepRun(sequencer, job).run();
+} catch (const Error& error) {
+  if (job.executor->device->backend->gone()) throw Error(error.what(), Error::Kind::lost);
+  throw;
+}
 
 }  // namespace opstage
