@@ -6,7 +6,12 @@ runtime is busy, an instrument raises the threshold, so the work takes no time a
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+import anyio.lowlevel
+import anyio.to_thread
+
+R = TypeVar("R")
 
 STANDSTILL = 10.0
 """Real seconds of unbroken work after which it may be hung, or be waiting for a task that sleeps.
@@ -20,17 +25,27 @@ _holders: dict[object, "_Holder"] = {}
 def hold_clock(lowlevel: Any, busy: Busy) -> Callable[[], None]:
     """Hold this run's clock whenever `busy()` is true after a task's step, until the result is
     called. Whatever makes it false must wake the loop."""
-    if (holder := _holders.get(clock := lowlevel.current_clock())) is None:
-        lowlevel.add_instrument(holder := _holders.setdefault(clock, _Holder(lowlevel)))
+    if (holder := _holders.get(token := lowlevel.current_trio_token())) is None:
+        lowlevel.add_instrument(holder := _holders.setdefault(token, _Holder(lowlevel)))
     holder.tests.append(busy)
 
     def release() -> None:
         holder.tests.remove(busy)
         if not holder.tests:
             holder.after_task_step(None)
-            lowlevel.remove_instrument(_holders.pop(clock))
+            lowlevel.remove_instrument(_holders.pop(token))
 
     return release
+
+
+async def run_sync(function: Callable[..., R], *args: Any, abandon_on_cancel: bool = False) -> R:
+    """anyio's own, for code outside a runtime. Beside an open one, it holds a virtual clock too."""
+    holder = _holders.get(anyio.lowlevel.current_token().native_token) if _holders else None
+    release = hold_clock(holder.lowlevel, lambda: True) if holder else lambda: None
+    try:
+        return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=abandon_on_cancel)
+    finally:
+        release()
 
 
 class _Holder:
@@ -38,7 +53,7 @@ class _Holder:
 
     def __init__(self, lowlevel: Any) -> None:
         self.tests: list[Busy] = []
-        self._clock, self._statistics = lowlevel.current_clock(), lowlevel.current_statistics
+        self.lowlevel, self._clock = lowlevel, lowlevel.current_clock()
         self._users = self._ours = self._clock.autojump_threshold
         self._busy_since: float | None = None
 
@@ -48,7 +63,8 @@ class _Holder:
         if any(busy() for busy in self.tests):
             self._busy_since = self._busy_since or time.monotonic()
             left = self._busy_since + STANDSTILL - time.monotonic()
-            self._ours = max(self._users, left, self._statistics().seconds_to_next_deadline)
+            due = self.lowlevel.current_statistics().seconds_to_next_deadline
+            self._ours = max(self._users, left, due)
         else:
             self._busy_since, self._ours = None, self._users
         self._clock.autojump_threshold = self._ours

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnx
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -38,14 +37,15 @@ QUERIES = [
 
 def pooled_minilm():
     """The bytes of MiniLM, with demo::Pool between its last layer and its output."""
-    model = onnx.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-    inputs = ["last_hidden_state", "attention_mask"]
-    model.graph.node.append(onnx.helper.make_node("Pool", inputs, ["embedding"], domain="demo"))
-    model.graph.output[0].CopyFrom(
-        onnx.helper.make_tensor_value_info("embedding", onnx.TensorProto.FLOAT, ["batch_size", 384])
+    tokens = ["batch_size", "sequence_length"]
+    pool = opstage.op_model(
+        "demo",
+        "Pool",
+        "float32, int64 -> float32",
+        inputs={"last_hidden_state": [*tokens, 384], "attention_mask": tokens},
+        outputs={"embedding": ["batch_size", 384]},
     )
-    model.opset_import.append(onnx.helper.make_opsetid("demo", 1))
-    return model.SerializeToString()
+    return opstage.join_models(f"hf://{REPOSITORY}/onnx/model.onnx", pool)
 
 
 def load_tokenizer():
@@ -100,6 +100,6 @@ if __name__ == "__main__":
     print(f"Fetching {REPOSITORY} (90 MB, kept for next time)...", file=sys.stderr)
     try:
         graph, tokenizer = pooled_minilm(), load_tokenizer()
-    except OSError as error:
+    except (OSError, opstage.LoadError) as error:
         sys.exit(f"could not fetch {REPOSITORY} from Hugging Face: {error}")
     asyncio.run(main(graph, tokenizer, queries))

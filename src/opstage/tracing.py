@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import anyio
-import anyio.to_thread
 
 from opstage.actors.base.actor import log
+from opstage.actors.base.virtual_time import run_sync
 from opstage.actors.device import Services, StartTrace, StopTrace
 from opstage.device.traces import Track, write_trace
 from opstage.loader.files import atomically, scratch_folder
@@ -31,11 +31,7 @@ async def trace(
     finally:
         with anyio.CancelScope(shield=True):
             tracks = await services.device.ask(StopTrace())
-            release = services.supervisor.wakeup.hold_clock(lambda: True)
-            try:  # Not on one of the runtime's threads, since that may have closed.
-                await anyio.to_thread.run_sync(_write, target, tracks, origin)
-            finally:
-                release()
+            await run_sync(_write, target, tracks, origin)  # The runtime may have closed.
 
 
 def _check(path: Path) -> Path:

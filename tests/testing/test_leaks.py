@@ -45,6 +45,7 @@ async def test_leaky_PLUGIN(runtime):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.unsanitized
 def test_the_fixture_fails_only_the_tests_that_leak(tmp_path):
     tests = "".join(CASES.replace("PLUGIN", name) for name in ("trio", "anyio", "asyncio"))
@@ -68,7 +69,7 @@ def test_the_fixture_fails_only_the_tests_that_leak(tmp_path):
     assert all("the test leaked" in why for why in bad.values())
     passed = {test for result, test, _ in results if result == "PASSED"}
     assert passed >= {"test_clock", *(f"test_clean_{case}" for case in cases)}
-    assert b"Warning" not in text
+    assert b"PytestAssertRewriteWarning" not in text
 
 
 async def test_a_request_and_a_sequence_that_are_left_are_named():

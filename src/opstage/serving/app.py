@@ -9,11 +9,11 @@ from importlib.metadata import version
 from operator import methodcaller
 
 import anyio
-from anyio.to_thread import run_sync
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from opstage import _core, errors
+from opstage.actors.base.virtual_time import run_sync
 from opstage.device.values.arrays import Array
 from opstage.model import Model
 from opstage.options import seconds, whole_number

@@ -8,9 +8,9 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import anyio
-import anyio.to_thread
 import msgspec
 
+from opstage.actors.base.virtual_time import run_sync
 from opstage.errors import LoadError, OpstageError
 from opstage.loader.build.compilers import BuildError
 from opstage.loader.files import stamp_at
@@ -58,7 +58,7 @@ class Folder:
 
     async def names(self) -> list[str]:
         """The models that are in the folder now."""
-        return await anyio.to_thread.run_sync(self._names)
+        return await run_sync(self._names)
 
     async def load_all(self) -> None:
         """Load every model. One that fails is logged and noted in `problems`."""
@@ -77,9 +77,7 @@ class Folder:
         async with self._locks[name], self._loading, in_turn:
             reading = _Reading(self.path, name, confined)
             try:
-                source, config = await anyio.to_thread.run_sync(
-                    reading.read, self._lazy, abandon_on_cancel=True
-                )
+                source, config = await run_sync(reading.read, self._lazy, abandon_on_cancel=True)
                 options = msgspec.structs.asdict(config.options) | {"trust": self._trust}
                 if name in self._runtime:
                     model = self._runtime[name]
@@ -120,7 +118,7 @@ class Folder:
                 await anyio.sleep(interval)
                 tried = dict(self._tried)
                 try:
-                    present, now = await anyio.to_thread.run_sync(self._look, tried)
+                    present, now = await run_sync(self._look, tried)
                 except LoadError:  # The folder itself is being replaced.
                     continue
                 for name, stamps in now.items():

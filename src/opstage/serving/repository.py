@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import anyio
 import msgspec
-from anyio.to_thread import run_sync
 from starlette.exceptions import HTTPException
 
+from opstage.actors.base.virtual_time import run_sync
 from opstage.errors import ClosedError
 from opstage.serving import protocol
 from opstage.serving.peers import Peers

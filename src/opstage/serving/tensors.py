@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from anyio.to_thread import run_sync
 
 from opstage import _core
+from opstage.actors.base.virtual_time import run_sync
 from opstage.device.values.arrays import Array, MisfitError
 from opstage.serving.budget import Buffer, Bytes, Claim
 from opstage.values import DTYPES, TYPE_CODES, ValueInfo

@@ -7,12 +7,12 @@ from typing import Any
 
 import anyio
 import anyio.lowlevel
-import anyio.to_thread
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
+from opstage.actors.base.virtual_time import run_sync
 from opstage.serving.budget import SMALL, Buffer, Bytes, Claim
 
 Headers = dict[bytes, bytes]
@@ -122,7 +122,7 @@ async def read_body(exchange: Exchange, limit: int) -> Bytes:
     encoding = exchange.headers.get(b"content-encoding", b"identity").lower()
     if encoding == b"identity":
         return body
-    inflated = await anyio.to_thread.run_sync(_inflate, body, encoding, limit, exchange.claim)
+    inflated = await run_sync(_inflate, body, encoding, limit, exchange.claim)
     exchange.claim.give(len(body) if len(body) > SMALL else 0)
     return inflated
 

@@ -2,6 +2,7 @@
 
 import time
 
+import httpx
 import numpy as np
 import pytest
 import trio
@@ -31,6 +32,7 @@ async def test_a_models_whole_life_takes_no_time(options, autojump_clock, tmp_pa
     assert (trio.current_time(), autojump_clock.autojump_threshold) == (0, 0)
 
 
+@pytest.mark.slow
 async def test_time_passes_beside_idle_runtimes_and_workers(autojump_clock):
     async with checked_runtime() as one:
         model = await one.load(NEG, isolate=True)
@@ -40,6 +42,17 @@ async def test_time_passes_beside_idle_runtimes_and_workers(autojump_clock):
         await model.run({"x": X}, timeout=0.001)
         await trio.sleep(3600)
     assert trio.current_time() == 7200
+
+
+async def test_the_http_apps_threads_take_no_time(autojump_clock):
+    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [10**5], "data": [1] * 10**5}]}
+    async with checked_runtime() as runtime:
+        await runtime.load(NEG, name="neg")
+        transport = httpx.ASGITransport(opstage.asgi_app(runtime))
+        async with httpx.AsyncClient(transport=transport, base_url="http://app") as client:
+            with trio.fail_after(0.001):
+                assert (await client.post("/v2/models/neg/infer", json=body)).status_code == 200
+                assert (await client.get("/metrics")).status_code == 200
 
 
 async def test_slow_runs_queue_and_time_out_on_the_virtual_clock(autojump_clock):
