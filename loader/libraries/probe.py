@@ -106,7 +106,7 @@ def refusal(name: str, message: str) -> LoadError:
     if "cannot open shared object file" in message:
         advice = "; install that dependency, or list it in Library(deps=[...])"
     elif "undefined symbol" in message:
-        advice = "; link the library to whatever defines it"
+        advice = "; link the library to whatever defines it, as with Library(flags=['-lNAME'])"
     elif "static TLS" in message:
         advice = "; build it without -ftls-model=initial-exec, or unload other libraries"
     return LoadError(f"cannot load library {name}: {message.removeprefix(f'{name}: ')}{advice}")

@@ -1,8 +1,8 @@
 """Await many ONNX models in one asyncio or trio program, each with its own native ops."""
 
 import atexit
-import os
 import logging
+import os
 import typing
 
 from opstage import _core, events
