@@ -7,6 +7,7 @@ import json
 import mmap
 import random
 import re
+import select
 import socket
 import time
 import tracemalloc
@@ -109,6 +110,17 @@ async def test_pipelined_answers_keep_their_order_and_only_an_idle_connection_cl
         server.gate.open()
         answers = await reader.read()
     assert (statuses(answers), values(answers)) == ([200, 404, 200], [1, -3])
+
+
+@on_uvloop
+async def test_a_drain_answers_those_that_had_connected_but_were_not_yet_accepted():
+    listener = socket.create_server(("127.0.0.1", 0))
+    async with http_server(opstage.asgi_app(), listener, 30):
+        raw = socket.create_connection(listener.getsockname(), 30)
+        raw.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n")
+        select.select([listener], [], [], 30)
+    with raw:
+        assert statuses(raw.recv(1000)) == [200]
 
 
 FORMS = {

@@ -6,7 +6,8 @@ import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -152,9 +153,13 @@ async def http_server(app: App, listener: socket.socket, drain: float) -> AsyncI
     server = await loop.create_server(connection, sock=listener, backlog=BACKLOG)
     try:
         try:
-            yield lambda accepted: loop.connect_accepted_socket(connection, accepted)
+            yield (adopt := partial(loop.connect_accepted_socket, connection))
+            late = backlog_of(listener)
         finally:
             server.close()
+        for accepted in late:
+            with suppress(OSError):  # The client has gone already.
+                await adopt(accepted)
         await anyio.sleep(_LAST_CALL)
         for each in alive:
             each.end()
@@ -165,6 +170,16 @@ async def http_server(app: App, listener: socket.socket, drain: float) -> AsyncI
             log.warning("the server stopped with %d connections still busy", len(tasks))
             with anyio.CancelScope(shield=True):
                 await asyncio.wait(tasks)
+
+
+def backlog_of(listener: socket.socket) -> list[socket.socket]:
+    """The connections that wait to be accepted, which closing the listener would reset."""
+    found: list[socket.socket] = []
+    listener.setblocking(False)
+    with suppress(OSError):
+        while len(found) < BACKLOG:
+            found.append(listener.accept()[0])
+    return found
 
 
 def url_of(listener: socket.socket) -> str:

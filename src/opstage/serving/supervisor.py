@@ -25,7 +25,7 @@ from opstage.device.cpus import usable_cpus
 from opstage.errors import LoadError
 from opstage.serving import worker
 from opstage.serving.refusals import log
-from opstage.serving.server import Announce, Settings, listen, run_loop, url_of
+from opstage.serving.server import Announce, Settings, backlog_of, listen, run_loop, url_of
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 """Seconds before the next try, when a replacement itself fails to start."""
@@ -96,7 +96,11 @@ class _Supervisor:
                         door.start_soon(self._accept)
                         await self._stopping.wait()
                         door.cancel_scope.cancel()
+                    late = backlog_of(self._listener)
                     self._listener.close()
+                    for accepted in late:
+                        with accepted:
+                            self._deal(accepted)
                     for each in self._workers:
                         each.dismiss()
                     grace = self._settings.drain_timeout + _SHUTDOWN
