@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kPanel = kLanes * kTileVectors, kTileRows = 6;
 // Heads are often only 32 wide, and queries few, so attention has panels of two vectors on any set.
 constexpr size_t kHeadPanel = 2 * kLanes;
-// The CPU's own prefetcher stops at the end of each page of a mapped file.
+// How far ahead a tile asks for its weights. It gains 3% on a batch, and 6% on one short query.
 constexpr size_t kPrefetchBytes = 2048, kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff(), kNan = __builtin_nanf("");
 constexpr float kLog2e = 1.44269504f;
@@ -274,6 +274,7 @@ struct Float32 {
   static constexpr size_t kInputs = 1;       // In a step.
   static constexpr size_t kWeightBytes = 4;  // For a column, in a step.
   static constexpr int kRun = 1;             // The steps in a turn of the loop.
+  static constexpr bool kShort = false;      // Whether a turn sums in 16 bits.
   static OPSTAGE_INLINE Floats weights(const char* panel, int index, int /* vectors */) {
     return load(panel + index * sizeof(Floats));
   }
@@ -286,6 +287,7 @@ struct Int16 {
   using Sum = Ints;
   static constexpr size_t kInputs = 2, kWeightBytes = 4;
   static constexpr int kRun = 1;
+  static constexpr bool kShort = false;
   static OPSTAGE_INLINE Ints weights(const char* panel, int index, int) {
     return load<Ints>(panel + index * sizeof(Ints));
   }
@@ -302,21 +304,16 @@ struct Int8Wide : Int16 {
   }
 };
 
+struct Int8 : Int16 {
+  static constexpr size_t kInputs = 4;
 #ifdef OPSTAGE_SHORT_SUMS
-constexpr bool kShortSums = true;
-struct Int8 : Int16 {
-  static constexpr size_t kInputs = 4;
   static constexpr int kRun = kDepthStep / kInputs;
-};
-#else
-constexpr bool kShortSums = false;
-struct Int8 : Int16 {
-  static constexpr size_t kInputs = 4;
+  static constexpr bool kShort = true;
+#endif
   static OPSTAGE_INLINE Ints dot(Ints sum, Ints inputs, Ints weights) {
     return dot_bytes(sum, inputs, weights);
   }
 };
-#endif
 
 #ifdef OPSTAGE_DOT_BF16
 struct Bf16 : Int16 {
@@ -354,82 +351,94 @@ struct Tile {
   size_t sums_stride;
 };
 
+// One turn of the loop, on one panel. Short sums leave their totals in `out`.
 template <class Way, int kRows, int kVectors>
-__attribute__((noinline)) void sum_tile(const Tile& tile) {
-  constexpr bool kShort = kShortSums && Way::kInputs == 4;
-  constexpr size_t kWeightBytes = Way::kRun * kVectors * kLanes * Way::kWeightBytes;
-  constexpr size_t kTurnBytes = kWeightBytes + (kShort ? 2 * kPanel : 0);
-  const size_t row_bytes = tile.row_bytes, stride = kShort ? kPanel : tile.sums_stride;
+OPSTAGE_INLINE void sum_turn(typename Way::Sum (&sums)[kRows][kVectors], const char* rows,
+                             size_t row_bytes, const char* panel, float* out) {
+  OPSTAGE_UNROLL
+  for (int step = 0; step < Way::kRun; ++step) {
+    decltype(Way::weights(panel, 0, 0)) weights[kVectors];
+    OPSTAGE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      weights[v] = Way::weights(panel, step * kVectors + v, kVectors);
+      settle(weights[v]);
+    }
+    OPSTAGE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Ints inputs = all(load<int32_t>(rows + r * row_bytes + 4 * step));
+      OPSTAGE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        auto sum =
+            Way::dot(Way::kShort && !step ? typename Way::Sum{} : sums[r][v], inputs, weights[v]);
+        settle(sum);
+        sums[r][v] = sum;
+      }
+    }
+  }
+  if constexpr (Way::kShort) {  // The 16-bit sums fill the registers, so the totals stay in memory.
+    Ints multipliers[kVectors];
+    OPSTAGE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      multipliers[v] = widen_bytes(panel + kDepthStep * kPanel + 2 * v * kLanes);
+    }
+    OPSTAGE_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      const Ints run = sums[i / kVectors][i % kVectors];
+      store(out + i * kLanes,
+            dot_shorts(load<Ints>(out + i * kLanes), run, multipliers[i % kVectors]));
+    }
+    asm volatile("" ::: "memory");
+  }
+}
+
+// With several streams, it takes a panel at each of `offsets`, and their sums follow one another.
+template <class Way, int kRows, int kVectors, int kStreams = 1>
+__attribute__((noinline)) void sum_tile(const Tile& tile, const size_t* offsets) {
+  constexpr size_t kTurnBytes =
+      kVectors * kLanes * (Way::kRun * Way::kWeightBytes + (Way::kShort ? 2 : 0));
+  const size_t row_bytes = tile.row_bytes, stride = Way::kShort ? kPanel : tile.sums_stride;
   const char *rows = tile.rows, *panel = tile.panel;
   const char* const end = rows + tile.depth / Way::kInputs * 4;
   float* const out = tile.sums;
-  typename Way::Sum sums[kRows][kVectors];
+  typename Way::Sum sums[kStreams][kRows][kVectors];
+  size_t starts[kStreams];
   OPSTAGE_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    sums[i / kVectors][i % kVectors] = typename Way::Sum{};
-    if (kShort) store(out + i * kLanes, Ints{});
+  for (int s = 0; s < kStreams; ++s) {
+    starts[s] = s ? offsets[s] : 0;
+    OPSTAGE_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      sums[s][i / kVectors][i % kVectors] = typename Way::Sum{};
+      if (Way::kShort) store(out + s * kRows * kPanel + i * kLanes, Ints{});
+    }
   }
   do {
     OPSTAGE_UNROLL
-    for (size_t line = 0; line < kTurnBytes; line += kCacheLine) {
+    for (size_t line = 0; line < (kStreams == 1 ? kTurnBytes : 0); line += kCacheLine) {
       prefetch(panel, line + kPrefetchBytes);
     }
     OPSTAGE_UNROLL
-    for (int step = 0; step < Way::kRun; ++step) {
-      decltype(Way::weights(panel, 0, 0)) weights[kVectors];
-      OPSTAGE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        weights[v] = Way::weights(panel, step * kVectors + v, kVectors);
-        settle(weights[v]);
-      }
-      OPSTAGE_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Ints inputs = all(load<int32_t>(rows + r * row_bytes + 4 * step));
-        OPSTAGE_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          auto sum = sums[r][v];
-#ifdef OPSTAGE_SHORT_SUMS
-          if constexpr (kShort) {
-            const Ints products = multiply_bytes(inputs, weights[v]);
-            sum = step ? add_shorts(sum, products) : products;
-          } else
-#endif
-            sum = Way::dot(sum, inputs, weights[v]);
-          settle(sum);
-          sums[r][v] = sum;
-        }
-      }
-    }
-    if constexpr (kShort) {  // The 16-bit sums fill the registers, so the totals stay in memory.
-      Ints multipliers[kVectors];
-      OPSTAGE_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        multipliers[v] = widen_bytes(panel + kWeightBytes + 2 * v * kLanes);
-      OPSTAGE_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        const Ints run = sums[i / kVectors][i % kVectors];
-        store(out + i * kLanes,
-              dot_shorts(load<Ints>(out + i * kLanes), run, multipliers[i % kVectors]));
-      }
-      asm volatile("" ::: "memory");
+    for (int s = 0; s < kStreams; ++s) {
+      sum_turn<Way>(sums[s], rows, row_bytes, panel + starts[s], out + s * kRows * kPanel);
     }
     rows += 4 * Way::kRun, panel += kTurnBytes;
   } while (rows != end);
   OPSTAGE_UNROLL
-  for (int i = 0; i < (kShort ? 0 : kRows * kVectors); ++i) {
-    store(out + i / kVectors * stride + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+  for (int r = 0; r < (Way::kShort ? 0 : kStreams * kRows); ++r) {
+    OPSTAGE_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      store(out + r * stride + v * kLanes, sums[r / kRows][r % kRows][v]);
   }
 }
 
 // Sums any number of rows, in tiles of nearly equal height.
 template <class Way, int kVectors>
-void sum_rows(Tile tile, size_t count) {
-  static constexpr void (*kTiles[])(const Tile&) = {
+OPSTAGE_INLINE void sum_rows(Tile tile, size_t count) {
+  static constexpr void (*kTiles[])(const Tile&, const size_t*) = {
       sum_tile<Way, 1, kVectors>, sum_tile<Way, 2, kVectors>, sum_tile<Way, 3, kVectors>,
-      sum_tile<Way, 4, kVectors>, sum_tile<Way, 5, kVectors>, sum_tile<Way, kTileRows, kVectors>};
-  for (size_t tiles = (count + kTileRows - 1) / kTileRows; tiles; --tiles) {
-    const size_t rows = (count + tiles - 1) / tiles;
-    kTiles[rows - 1](tile);
+      sum_tile<Way, 4, kVectors>, sum_tile<Way, 5, kVectors>, sum_tile<Way, 6, kVectors>};
+  for (unsigned tiles = (count + kTileRows - 1) / kTileRows; tiles; --tiles) {
+    const size_t rows = unsigned(count + tiles - 1) / tiles;
+    kTiles[rows - 1](tile, nullptr);
     tile.rows += rows * tile.row_bytes, tile.sums += rows * tile.sums_stride, count -= rows;
   }
 }
@@ -438,7 +447,7 @@ void sum_rows(Tile tile, size_t count) {
 
 // Scales a panel's sums and adds its biases. Each half of a row has a place of its own.
 template <bool kIntegers>
-void scale_sums(const Tile& tile, size_t count, const char* tail, float* first_half,
+void scale_sums(const Product& product, const float* sums, const char* tail, float* first_half,
                 float* second_half, size_t stride) {
   constexpr size_t kCount = kTileVectors;
   Floats scales[kCount], totals[kCount], biases[kCount];
@@ -447,9 +456,9 @@ void scale_sums(const Tile& tile, size_t count, const char* tail, float* first_h
     totals[v] = load(tail + (kCount + v) * sizeof(Floats));
     biases[v] = load(tail + (2 * kCount + v) * sizeof(Floats));
   }
-  const char* header = tile.rows - sizeof(RowHeader);
-  const size_t row_bytes = tile.row_bytes;
-  for (const float *sums = tile.sums, *end = sums + count * kPanel; sums != end; sums += kPanel) {
+  const char* header = product.rows;
+  const size_t row_bytes = product.row_bytes;
+  for (const float* end = sums + product.row_count * kPanel; sums != end; sums += kPanel) {
     Floats x[kCount];
     if constexpr (kIntegers) {
       const Floats scale = all(load<float>(header + offsetof(RowHeader, scale)));
@@ -479,10 +488,8 @@ void write_rows(const float* from, const float* factors, size_t count, float* ou
   }
 }
 
-void multiply(const Product& product) {
-  static constexpr void (*kSums[])(Tile, size_t) = {
-      sum_rows<Int8, kTileVectors>, sum_rows<Int8Wide, kTileVectors>, sum_rows<Bf16, kTileVectors>,
-      sum_rows<Float32, kTileVectors>};
+// Turns the sums of one panel, which it overwrites, into results.
+void conclude(const Product& product, size_t index, float* sums) {
   static constexpr void (*kActivations[])(float*, size_t, float) = {
       nullptr, activate<Activation::relu>, activate<Activation::gelu>,
       activate<Activation::gelu_tanh>, activate<Activation::silu>};
@@ -491,32 +498,56 @@ void multiply(const Product& product) {
   const auto scale = integers ? scale_sums<true> : scale_sums<false>;
   const auto activation = kActivations[size_t(product.activation)];
   const size_t width = weight.gated ? kPanel / 2 : kPanel, count = product.row_count;
-  alignas(64) float sums[kMostRows * kPanel + kActivatedAtOnce * kLanes],
-      ups[kMostRows * kPanel / 2];
-  for (size_t index = product.first_panel; index < product.end_panel; ++index) {
+  const size_t columns = smaller(width, weight.outputs - index * width);
+  const char* tail = weight.data + (index + 1) * weight.panel_bytes - 3 * kPanel * sizeof(float);
+  float* out = product.out + index * width;
+  if (!activation && columns == kPanel) {
+    return scale(product, sums, tail, out, out + kPanel / 2, product.out_stride);
+  }
+  alignas(64) float values[kMostRows * kPanel + kActivatedAtOnce * kLanes];
+  scale(product, sums, tail, values, weight.gated ? sums : values + kPanel / 2, width);
+  if (activation) {
+    OPSTAGE_UNROLL
+    for (size_t v = 0; v < kActivatedAtOnce; ++v)
+      store(values + count * width + v * kLanes, Floats{});
+    activation(values, count * width, product.alpha);
+  }
+  (weight.gated ? write_rows<true> : write_rows<false>)(values, sums, count, out,
+                                                        product.out_stride, columns);
+}
+
+// One row waits for memory, which a core reads 1.6 times as fast from several places at once, and
+// with no hints. So its panels are cut into streams, of which the last may overlap the one before.
+template <class Way>
+void multiply_as(const Product& product) {
+  constexpr size_t kStreams = 4;
+  const Weight& weight = *product.weight;
+  const size_t count = product.row_count, panels = product.end_panel - product.first_panel;
+  const size_t streams = count == 1 && panels >= kStreams ? kStreams : 1;
+  const size_t length = (panels + streams - 1) / streams;
+  size_t starts[kStreams], offsets[kStreams];
+  for (size_t s = 0; s < streams; ++s) {
+    starts[s] = smaller(s * length, panels - length), offsets[s] = starts[s] * weight.panel_bytes;
+  }
+  alignas(64) float sums[kMostRows * kPanel];
+  for (size_t index = product.first_panel; index < product.first_panel + length; ++index) {
     const Tile tile{product.rows + sizeof(RowHeader),
                     product.row_bytes,
                     weight.data + index * weight.panel_bytes,
                     weight.depth,
                     sums,
                     kPanel};
-    kSums[size_t(weight.format)](tile, count);
-    if (!product.out) continue;
-    const char* tail = tile.panel + weight.panel_bytes - 3 * kPanel * sizeof(float);
-    float* out = product.out + index * width;
-    const size_t columns = smaller(width, weight.outputs - index * width);
-    if (!activation && columns == kPanel) {
-      scale(tile, count, tail, out, out + kPanel / 2, product.out_stride);
-      continue;
-    }
-    scale(tile, count, tail, sums, weight.gated ? ups : sums + kPanel / 2, width);
-    if (activation) {
-      __builtin_memset(sums + count * width, 0, kActivatedAtOnce * sizeof(Floats));
-      activation(sums, count * width, product.alpha);
-    }
-    (weight.gated ? write_rows<true> : write_rows<false>)(sums, ups, count, out, product.out_stride,
-                                                          columns);
+    streams > 1 ? sum_tile<Way, 1, kTileVectors, kStreams>(tile, offsets)
+                : sum_rows<Way, kTileVectors>(tile, count);
+    for (size_t s = 0; product.out && s < streams; ++s)
+      conclude(product, index + starts[s], sums + s * kPanel);
   }
+}
+
+void multiply(const Product& product) {
+  static constexpr void (*kWays[])(const Product&) = {multiply_as<Int8>, multiply_as<Int8Wide>,
+                                                      multiply_as<Bf16>, multiply_as<Float32>};
+  kWays[size_t(product.weight->format)](product);
 }
 
 // Attention
@@ -729,7 +760,7 @@ void attend(const Head& head, size_t first_query, size_t count, char* spare) {
 
 }  // namespace
 
-const Kernels OPSTAGE_SET{kPanel,     kShortSums,   prepare,   multiply, finish,
+const Kernels OPSTAGE_SET{kPanel,     Int8::kShort, prepare,   multiply, finish,
                           head_bytes, attend_bytes, pack_head, attend};
 
 }  // namespace opstage::tuned

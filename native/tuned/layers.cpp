@@ -17,6 +17,7 @@ constexpr size_t kBlocksAThread = 4;
 constexpr size_t kWorkAThread = 1 << 20, kWorkATask = 1 << 18;
 // Fetching a weight from memory takes as long as using it for this many rows.
 constexpr size_t kRowsAFetch = 6;
+constexpr size_t kWorkAStream = kRowsAFetch << 20;
 constexpr size_t kRowsATask = 4;
 
 size_t pieces(size_t size, size_t piece) { return (size + piece - 1) / piece; }
@@ -40,7 +41,7 @@ struct Places {
 
 template <class Work>
 void gather(Host& host, size_t threads, Work work) {
-  Team team;
+  Team team{threads};
   auto join = [&](size_t thread) {
     Member member(threads > 1 ? &team : nullptr);
     work(member, thread);
@@ -89,7 +90,7 @@ void attend(const Attention& attention, Member& member, char* shared, char* own)
     const size_t first = block * kQueryBlock;
     kernels.attend(head, first, std::min(kQueryBlock, queries - first), spare);
   };
-  if (member.is_alone() || !is_long(attention)) {
+  if (member.team_size() == 1 || !is_long(attention)) {
     return member.share(attention.sequences * heads, [&](size_t task) {
       const Head head = head_at(attention, task / heads, task % heads, own);
       kernels.pack_head(head, spare);
@@ -123,8 +124,10 @@ void multiply(Member& member, const float* in, size_t in_stride, const Norm& nor
     weight.kernels->prepare(weight, norm, in + row * in_stride, prepared + row * bytes, spare);
   });
   const size_t blocks = pieces(rows, kMostRows), block = pieces(rows, blocks);
-  const size_t work = work_of(weight, block);
-  const size_t wanted = member.is_alone() ? 1 : std::clamp<size_t>(work / kWorkATask, 1, 64);
+  // One row reads memory fastest in long streams, so it gets the fewest tasks that are fair.
+  const size_t work = work_of(weight, block), threads = member.team_size();
+  const size_t most = rows == 1 ? threads * pieces(work, threads * kWorkAStream) : 64;
+  const size_t wanted = threads == 1 ? 1 : std::clamp<size_t>(work / kWorkATask, 1, most);
   const size_t panels = pieces(weight.panels, wanted), across = pieces(weight.panels, panels);
   member.share(pieces(rows, block) * across, [&](size_t task) {
     const size_t first = task / across * block;

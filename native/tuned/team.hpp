@@ -8,6 +8,7 @@
 namespace opstage::tuned {
 
 struct Team {
+  const size_t size;
   alignas(64) std::atomic<size_t> claimed{0};
   alignas(64) std::atomic<size_t> finished{0};
 };
@@ -19,7 +20,7 @@ class Member {
   // With no team, it does everything itself.
   explicit Member(Team* team = nullptr) : team_(team) {}
 
-  bool is_alone() const { return !team_; }
+  size_t team_size() const { return team_ ? team_->size : 1; }
 
   // Returns once somebody has called `task` with each number below `count`.
   template <class Task>

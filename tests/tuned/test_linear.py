@@ -35,7 +35,7 @@ async def runtime():
 @each_set
 async def test_a_product_of_any_shape_is_near_the_exact_one(runtime, instructions):
     run, random = await load(runtime, "Linear", "x w"), np.random.default_rng(1)
-    shapes = [(1, 1, 1), (6, 64, 64), (0, 5, 3), (101, 17, 65), (2, 1000, 3)]
+    shapes = [(1, 1, 1), (1, 20, 330), (6, 64, 64), (0, 5, 3), (101, 17, 65), (2, 1000, 3)]
     shapes += [(rows, *random.integers(1, 140, 2)) for rows in range(1, 15)]
     for (rows, k, n), format in itertools.product(shapes, FORMATS):
         x, w, bias = normal(random, rows, k), weights(random, k, n), normal(random, n)
@@ -159,6 +159,16 @@ async def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(runtime, inst
             # Threads take whole blocks of the first, and share each step of the second.
             for rows in slice(None), slice(3, 400), *(slice(n, 2 * n) for n in range(1, 9)):
                 assert_same_bits(await wide(x[rows], *packed, x[rows], scale), expected[rows])
+
+
+@each_set
+async def test_one_row_of_a_large_gated_product_has_the_bits_of_several(runtime, instructions):
+    """It is the case of a decoder, whose threads read several panels at once."""
+    run, random = await load(runtime, "Linear", "x w", activation="silu"), np.random.default_rng(9)
+    x, w, bias = normal(random, 2, 300), weights(random, 300, 1400), normal(random, 1400)
+    for format in FORMATS:
+        packed = pack_weight(w, format, instructions, bias, gated=True)
+        assert_same_bits(await run(x[1], packed), (await run(x, packed))[1])
 
 
 async def test_what_does_not_fit_is_refused_by_name(runtime):

@@ -12,12 +12,10 @@
 namespace opstage::tuned {
 namespace {
 
-OPSTAGE_INLINE Ints multiply_bytes(Ints inputs, Ints weights) {
-  return Ints(_mm256_maddubs_epi16(__m256i(inputs), __m256i(weights)));
-}
-
-OPSTAGE_INLINE Ints add_shorts(Ints a, Ints b) {
-  return Ints(_mm256_add_epi16(__m256i(a), __m256i(b)));
+// Unlike the other sets, it has a sum in each half of a lane.
+OPSTAGE_INLINE Ints dot_bytes(Ints sum, Ints inputs, Ints weights) {
+  return Ints(
+      _mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(inputs), __m256i(weights))));
 }
 
 OPSTAGE_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
