@@ -31,6 +31,7 @@ from opstage.loader.libraries.recipe import Library, build_flags
 from opstage.loader.static import kernels
 from opstage.loader.static.kernel_header import kernel_header
 from opstage.loader.static.profile import OpCall, Origin, Profile, Sample, canonical
+from opstage.loader.static.variables import check_no_variables
 from opstage.text import readable
 
 TOP = 16
@@ -42,8 +43,6 @@ _KERNEL_FLAGS = ("-march=native", "-fno-semantic-interposition")
 _CLANG_FLAGS = ("-mllvm", "-inline-threshold=5000", "-Qunused-arguments")
 """Clang's `flatten` inlines one level, which does not carry the constants far enough."""
 _NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
-_VARIABLE = re.compile(r"^(.*?) *(?:\|[^|]*){5}\|\.t?(?:bss|data)$", re.M)
-_NOT_THE_OPS = re.compile(r"_[_Z]|completed\.|DW\.ref\.|opstage_|std::|guard variable")
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,9 @@ class _Build:
     warnings: str
 
 
-def make_kernels(recipe: Library, profile: Profile, output: Path, top: int) -> Outcome:
+def make_kernels(
+    recipe: Library, profile: Profile, output: Path, top: int, allow_statics: bool = False
+) -> Outcome:
     """Write kernels for the `top` most frequent call shapes of the ops that a library defines."""
     if not (sources := recipe.sources):
         raise LoadError(
@@ -75,13 +76,15 @@ def make_kernels(recipe: Library, profile: Profile, output: Path, top: int) -> O
         plain = compiler.build([])
         show_warnings(sources[0], plain.warnings)
         hot = _hottest(profile, plain, sources)[:top]
-        warnings, builds, inherited = list(_about_variables(plain)), [plain], []
+        if not allow_statics:
+            check_no_variables(recipe, plain.path)
+        warnings, builds, inherited = [], [plain], []
         if library := next((sample.library for sample in hot if sample.library), None):
             builds = compiler.reproduce(library, plain, pool)
             if builds[-1].fingerprint == library.fingerprint:
                 inherited = [flag for flag in builds[-1].flags if flag in _INHERITED_FLAGS]
             else:
-                warnings.insert(0, _not_its_source(library.name))
+                warnings.append(_not_its_source(library.name))
         alike = (b for b in builds if ("-DNDEBUG" in b.flags) == ("-DNDEBUG" in inherited))
         libraries = tuple(sorted({build.fingerprint for build in alike}))
         calls = [OpCall(s.domain, s.name, s.inputs, s.attributes) for s in hot]
@@ -230,16 +233,6 @@ def _not_its_source(library: str) -> str:
         "source does not build to the same code. If the source has changed, load a new build of "
         "it; otherwise, give the flags, the deps and the $CXX that the library was built with"
     )
-
-
-def _about_variables(build: _Build) -> Iterator[str]:
-    names = _VARIABLE.findall(_output_of("nm", "--demangle", "--format=sysv", build.path))
-    if theirs := [name for name in names if not _NOT_THE_OPS.match(name)]:
-        yield (
-            f"each kernel has its own copy of the source's static variables "
-            f"({', '.join(theirs[:5])}), and never sees what a constructor or prepare stores in "
-            "them; keep such values in the op's members"
-        )
 
 
 def _output_of(*command: str | Path) -> str:

@@ -20,10 +20,12 @@ async def specialize(
     profile: StrPath,
     output: StrPath,
     top: int = TOP,
+    allow_statics: bool = False,
 ) -> list[Path]:
     """Write static kernels for the `top` most frequent call shapes, and return their paths.
 
-    Cancelling only ends the wait.
+    A library with static variables is refused without `allow_statics`, since each kernel has its
+    own copy of them. Cancelling only ends the wait.
     """
     recipe = library if isinstance(library, Library) else Library(library)
     recorded, folder = os.fspath(profile), Path(output)
@@ -31,7 +33,7 @@ async def specialize(
         raise ValueError(f"top must be at most {MAX_KERNELS}, got {count}")
     async with Supervisor() as supervisor:
         outcome = await supervisor.offload(
-            lambda: make_kernels(recipe, read_profile(recorded), folder, count)
+            lambda: make_kernels(recipe, read_profile(recorded), folder, count, allow_statics)
         )
     for warning in outcome.warnings:
         log.warning("%s", warning)

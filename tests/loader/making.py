@@ -45,9 +45,9 @@ def write_profile(path, *names, shape=(4,), attributes=None):
     return path
 
 
-def make_kernels(profile, output, *flags, source=MARKED, top=16):
+def make_kernels(profile, output, *flags, source=MARKED, top=16, deps=(), **options):
     return specialize.make_kernels(
-        Library(source, flags=flags), read_profile(str(profile)), output, top
+        Library(source, deps, flags=flags), read_profile(str(profile)), output, top, **options
     )
 
 

@@ -839,6 +839,11 @@ constexpr bool hides_constructor() {
 template <class Op, bool constructor, bool infer_shapes, bool prepare, bool serialize,
           bool deserialize, bool execute_cuda, bool thread_safe, bool row_wise>
 struct Members {
+#ifdef __clang__
+  static_assert(!std::is_final_v<Op>,
+                "remove final from the op's class: with it, Clang would skip a member that is "
+                "private by mistake");
+#endif
   static_assert(has_execute<Op>, "an op's execute must be public: void execute(opstage::Context&)");
   static_assert(has_constructor<Op> || (std::is_default_constructible_v<Op> &&
                                         !(constructor || hides_constructor<Op>())),

@@ -55,6 +55,10 @@ class NativeNode final : public Node {
   void execute(Call& call) override;
   bool has_cuda_kernel() const override { return op_.execute_cuda; }
   bool infers_shapes() const override { return op_.infer_shapes; }
+  // An op in C need not give its size.
+  bool may_hold_pointers() const override {
+    return instance_ && (op_.instance_size == 0 || op_.instance_size >= sizeof(void*));
+  }
   void infer_shapes(Shapes& shapes) override;
   void destroy() override;
 

@@ -13,6 +13,7 @@ constexpr std::chrono::milliseconds kBriefWait{1}, kCancellationPoll{10};
 
 void Node::destroy() {
   set_kernels({});
+  replaced_.clear();
   persistent.clear();
 }
 
@@ -70,8 +71,12 @@ std::vector<std::pair<InputKey, uint64_t>> Node::profile() {
 }
 
 void Node::set_kernels(std::vector<std::shared_ptr<const Kernel>> kernels) {
-  std::lock_guard lock(tables_);
-  kernels_.swap(kernels);
+  {
+    std::lock_guard lock(tables_);
+    kernels_.swap(kernels);
+  }
+  if (!may_hold_pointers()) return;
+  for (auto& old : kernels) replaced_.emplace(old->op.execute, old->library);
 }
 
 }  // namespace opstage

@@ -61,6 +61,8 @@ class Node : public std::enable_shared_from_this<Node> {
   virtual void infer_shapes(Shapes& shapes) = 0;
   virtual bool has_cuda_kernel() const { return false; }
   virtual bool needs_gil() const { return false; }
+  // Whether a static kernel could leave a pointer to its own code or data in the instance.
+  virtual bool may_hold_pointers() const { return false; }
   // Once no work is left: destroys the instance, and then frees what it may have used.
   virtual void destroy();
 
@@ -71,6 +73,8 @@ class Node : public std::enable_shared_from_this<Node> {
   // Counts these inputs in the profile, and gives their static kernel if there is one.
   std::shared_ptr<const Kernel> observe(std::span<const TensorView> inputs);
   std::vector<std::pair<InputKey, uint64_t>> profile();
+  // One thread at a time. Those that the instance may point into stay mapped for as long as it
+  // lives.
   void set_kernels(std::vector<std::shared_ptr<const Kernel>> kernels);
 
   const NodeSpec spec;
@@ -91,6 +95,8 @@ class Node : public std::enable_shared_from_this<Node> {
   SpinLock tables_;
   std::vector<Seen> seen_;
   std::vector<std::shared_ptr<const Kernel>> kernels_;
+
+  std::map<decltype(opstage_op::execute), std::shared_ptr<Library>> replaced_;
 };
 
 }  // namespace opstage

@@ -32,6 +32,10 @@ def command(
             "--top", metavar="N", min=1, max=MAX_KERNELS, help="The most kernels to compile."
         ),
     ] = TOP,
+    allow_statics: Annotated[
+        bool,
+        typer.Option("--allow-statics", help="Let each kernel have its own static variables."),
+    ] = False,
 ) -> None:
     """Compile an op again for its most frequent shapes, and for this CPU.
 
@@ -46,7 +50,9 @@ def command(
     for source in sources:
         find_source(source)
     with progress(f"Specializing {', '.join(sources)}"):
-        outcome = make_kernels(Library(sources, deps or [], flags=words), recorded, output, top)
+        outcome = make_kernels(
+            Library(sources, deps or [], flags=words), recorded, output, top, allow_statics
+        )
     for sample, path in outcome.kernels:
         print(printable(f"{path}: {sample}, seen {sample.count:,} times"))
     for warning in outcome.warnings:

@@ -104,7 +104,7 @@ def test_notes_and_exports_are_read_without_running_code():
 
 
 def test_a_later_abi_is_refused_with_both_versions_and_the_file(tmp_path):
-    with pytest.raises(LoadError, match=r"libnew\.so.*version 99.*version 1;"):
+    with pytest.raises(LoadError, match=r"libnew\.so.*version 99.*version 2;"):
         bundle_of(place(noted(99), tmp_path / "libnew.so"))
 
 

@@ -57,7 +57,7 @@ def test_a_library_is_read_from_its_notes_and_never_run(tmp_path, monkeypatch, i
     facts, table = inspect(library)
     (found,) = facts["libraries"]
     assert (facts["kind"], found["digest"]) == ("library", sha256(library))
-    op = {"abi": 1, "domain": "demo", "name": "Table", "signature": "float32 -> float32"}
+    op = {"abi": 2, "domain": "demo", "name": "Table", "signature": "float32 -> float32"}
     assert (found["ops"], found["unknown_ops"]) == ([op], None)
     assert "demo::Table  float32 -> float32" in table
     assert not (tmp_path / "log").exists()

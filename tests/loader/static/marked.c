@@ -42,7 +42,7 @@ static opstage_status* slow(void* self, opstage_context* ctx) {
 OPSTAGE_C_OP(slow, "demo", "Slow", "float32 -> float32", .execute = slow);
 
 static opstage_status* create(const opstage_attributes* attributes, void** self) {
-  *self = calloc(1, sizeof(int));
+  *self = calloc(1, sizeof(void*));
   return NULL;
 }
 
@@ -51,6 +51,15 @@ static opstage_status* count(void* self, opstage_context* ctx) {
 }
 OPSTAGE_C_OP(count, "demo", "Count", "float32 -> float32", .execute = count, .create = create,
              .destroy = free, .instance_size = sizeof(int) + PADDING);
+
+/* Its first call leaves a pointer to that build's own data in the instance. */
+static opstage_status* point(void* self, opstage_context* ctx) {
+  static const float own = MARK;
+  const float** kept = self;
+  return add(ctx, *(*kept ? *kept : (*kept = &own)));
+}
+OPSTAGE_C_OP(point, "demo", "Point", "float32 -> float32", .execute = point, .create = create,
+             .destroy = free);
 
 static opstage_status* doze(void* data) {
   while (access(getenv("MARKED_GO"), F_OK)) usleep(1000);

@@ -24,7 +24,7 @@ from tests.loader.making import (
     make_kernels,
     write_profile,
 )
-from tests.support import NEG, Gate, X, model_of, one_op
+from tests.support import NEG, Gate, X, build, model_of, one_op
 
 costly = pytest.mark.trio_only
 OTHER_NAN = struct.unpack("<f", struct.pack("<I", 0x7FC00001))[0]
@@ -235,7 +235,7 @@ def test_a_profiles_text_never_becomes_a_flag(tmp_path):
 
 @costly
 @pytest.mark.slow
-def test_every_kind_of_static_variable_is_warned_of(tmp_path):
+def test_every_kind_of_static_variable_is_refused(tmp_path):
     (source := tmp_path / "op.cpp").write_text("""
         #include <opstage/op.hpp>
         static float initialised = 2;
@@ -250,9 +250,20 @@ def test_every_kind_of_static_variable_is_warned_of(tmp_path):
         };
         OPSTAGE_OP(Op, "demo", "Op", "float32 -> float32");""")
     profile = write_profile(tmp_path / "p", "Op")
-    (warning,) = make_kernels(profile, tmp_path / "k", source=source).warnings
-    names = re.search(r"variables \((.*)\), and", warning)[1].split(", ")
+    with pytest.raises(LoadError, match="allow_statics=True") as caught:
+        make_kernels(profile, tmp_path / "k", source=source)
+    names = re.search(r"variables \((.*)\), and", str(caught.value))[1].split(", ")
     assert {name.split(":")[-1] for name in names} == {"initialised", "local", "member", "inner"}
+
+
+@pytest.mark.parametrize(("flags", "words"), [([], "table"), (["-s"], "stripped")])
+def test_a_private_dependency_that_may_have_state_needs_the_users_word(tmp_path, flags, words):
+    dep = build("static int table; int help(void) { return ++table; }", *flags, suffix=".c")
+    profile, output = write_profile(tmp_path / "p", "Mark"), tmp_path / "k"
+    with pytest.raises(LoadError, match=rf"libop\.so has static variables \(.*{words}"):
+        make_kernels(profile, output, deps=[dep])
+    assert not output.exists()
+    assert make_kernels(profile, output, deps=[dep], allow_statics=True).kernels
 
 
 @costly
@@ -283,13 +294,12 @@ async def test_a_kernel_of_an_edited_source_waits_for_its_own_library(tmp_path):
 
 
 @costly
-def test_specializing_again_replaces_the_kernel_and_warns_of_statics(tmp_path):
+def test_specializing_again_replaces_the_kernel(tmp_path):
     source, profile = shutil.copy(MARKED, tmp_path), write_profile(tmp_path / "p", "Mark")
     ((_, first),) = make_kernels(profile, tmp_path / "k", source=source).kernels
     with open(source, "a") as file:
         file.write("float shared_table[8];")
-    outcome = make_kernels(profile, tmp_path / "k", source=source)
-    assert "(shared_table)" in outcome.warnings[0]
+    make_kernels(profile, tmp_path / "k", source=source, allow_statics=True)
     assert (first.exists(), len(list((tmp_path / "k").iterdir()))) == (False, 2)
 
 

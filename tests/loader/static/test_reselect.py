@@ -112,6 +112,17 @@ async def test_replaced_kernels_unload_and_state_carries_over(tmp_path):
         assert (mapped(one), await runtime.libraries()) == (False, [])
 
 
+async def test_a_replaced_kernel_stays_while_an_instance_may_point_into_it(tmp_path):
+    folder = kernels(op="Point")
+    async with opstage.open_runtime() as runtime:
+        model = await runtime.load(one_op("Point"), ops=[MARKED])
+        for each in folder, tmp_path, folder, tmp_path:
+            await runtime.reselect_static_kernels(each)
+            assert await added(model) == 1
+        await model.unload()
+        assert (mapped(folder), await runtime.libraries()) == (False, [])
+
+
 async def test_later_and_pinned_versions_follow_the_selection(tmp_path):
     folder = shutil.copytree(kernels(), tmp_path / "k")
     async with opstage.open_runtime() as runtime:
