@@ -20,6 +20,8 @@ class Constants(Mapping[int, Array]):
 
     def __init__(self, weights: WeightLease, tensors: Mapping[int, TensorProto]) -> None:
         self._weights, self._tensors = weights, tensors
+        for tensor in filter(is_external, tensors.values()):
+            weights.map(location_of(tensor))  # The op may ask after the load has dropped its file.
 
     def __len__(self) -> int:
         return len(self._tensors)

@@ -13,7 +13,7 @@ from opstage.actors.options import LoadOptions
 # Each call's arguments: in order before the star, and by keyword after it.
 CALLS = """
     Batching max_size pad pad_values shared allow_inexact
-    Library path deps keep_loaded in_place
+    Library path deps keep_loaded in_place flags cwd
     Model.as_session
     Model.memory_stats
     Model.pin
@@ -35,10 +35,12 @@ CALLS = """
     asgi_app runtime
     build_ops sources flags
     get_include
+    join_models first second connect * output
     op domain name signature * thread_safe
-    op_model domain name signature attrs
+    op_model domain name signature attrs * inputs outputs initializers
     open_runtime * threads allocator device shutdown_timeout
     pack model * ops output timeout
+    specialize library * profile output top allow_statics
 """
 OPTIONS = "ops batching session warmup max_queue memory_limit static_shapes isolate trust timeout"
 ERRORS = {
