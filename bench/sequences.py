@@ -25,7 +25,7 @@ POSITIONS = range(32, 257, 32)
 
 
 def main(argv):
-    parser = harness.parser(__doc__, rounds=5, seconds=0.3)
+    parser = harness.parser(__doc__, rounds=3, seconds=0.3)
     parser.add_argument(
         "--only",
         choices=WORK,

@@ -143,6 +143,8 @@ class Actor:
         self._wakeup = supervisor.wakeup
         self._mailbox: deque[tuple[Message[Any], Reply[Any] | None]] = deque()
         self._busy = False
+        self._peeks = False
+        """Whether its handlers mostly want a deadline. One look then finds a cancellation too."""
         self._pending: set[Reply[Any]] = set()
         self._restarts = RestartBudget()
 
@@ -160,10 +162,10 @@ class Actor:
         wakeup = self._wakeup
         if not wakeup.is_current():
             raise self.supervisor.wrong_place()
-        if (deadline := wakeup.peek_deadline()) == _PAST:
+        if not self._peeks or (deadline := wakeup.peek_deadline()) == _PAST:
             await wakeup.raise_if_cancelled()
         reply: Reply[R] = Reply(self._pending, True)
-        if deadline == _NEVER:
+        if self._peeks and deadline == _NEVER:
             reply.deadline = _NEVER
         try:
             self.deliver(message, reply)

@@ -9,10 +9,12 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
+from asyncio import current_task
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
+from threading import get_ident
 from typing import Any, Protocol
 
 import anyio
@@ -149,7 +151,7 @@ _TURN: Awaitable[None] = type("Turn", (), {"__await__": (None,).__iter__})()
 class _Asyncio(Wakeup):
     def __init__(self) -> None:
         super().__init__()
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._thread = asyncio.get_running_loop(), get_ident()
 
     async def read(self, descriptor: int, callback: Callable[[], object]) -> None:
         self._loop.add_reader(descriptor, callback)
@@ -159,7 +161,11 @@ class _Asyncio(Wakeup):
             self._loop.remove_reader(descriptor)
 
     def is_current(self) -> bool:
-        return asyncio._get_running_loop() is self._loop
+        if get_ident() == self._thread and current_task(self._loop) is not None:
+            return True  # Before Python 3.12, asking for the running loop is a system call.
+        if current := asyncio._get_running_loop() is self._loop:
+            self._thread = get_ident()
+        return current
 
     def next_turn(self) -> Awaitable[None]:
         return _TURN

@@ -35,6 +35,7 @@ class Executor(Actor):
     def __init__(self, services: Services, spec: ModelSpec) -> None:
         super().__init__(services.supervisor, f"model {spec.name!r}")
         self.spec = spec
+        self._peeks = bool(spec.options.state or spec.options.batching)
         self.weights: WeightLease | None = None
         self._services, self._observers = services, services.records.readers
         self._admission = Admission(self.supervisor, cast(Runner[Any], self), spec.options)

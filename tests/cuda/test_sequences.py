@@ -108,7 +108,7 @@ async def test_state_that_the_graph_passes_through_is_its_sequences_own():
 
 
 @pytest.mark.skipif(not gpu.SIMULATED, reason="it shrinks the simulated GPU")
-async def test_when_the_gpu_is_short_opening_is_refused_and_others_go_on():
+async def test_when_the_gpu_is_short_opening_is_refused_and_open_sequences_are_kept():
     async with open_gpu() as runtime, AsyncExitStack() as stack:
         model = await runtime.load(FLIP, state=STATE)
         sequences = [await stack.enter_async_context(model.sequence()) for _ in range(3)]
