@@ -43,14 +43,15 @@ class Rsgi:
         loop.run_until_complete(start())
 
     async def __rsgi__(self, scope, protocol):
-        async def receive():
-            chunk = await anext(chunks, None)
-            return {"type": "http.request", "body": chunk or b"", "more_body": chunk is not None}
+        async def messages():
+            async for chunk in protocol:
+                yield {"type": "http.request", "body": chunk, "more_body": True}
+            yield {"type": "http.request"}
 
         headers = {name.encode(): value.encode() for name, value in scope.headers.items()}
         size = int(headers.get(b"content-length", SMALL + 1))
         body = await protocol() if size <= SMALL and b"content-encoding" not in headers else None
-        chunks = aiter(protocol) if body is None else None
+        receive = messages().__anext__ if body is None else None
         claim = Claim(app.budget)
         try:
             exchange = Exchange(scope.method, scope.path, headers, receive, claim, body, True)
