@@ -3,7 +3,6 @@
 import mmap
 import sys
 import threading
-from contextlib import suppress
 
 import msgspec
 
@@ -11,9 +10,6 @@ from opstage.errors import OverloadedError
 
 SMALL = 64 << 10
 """A body of at most this many bytes is handled on the event loop, and is never short of room."""
-
-_HUGE_FROM = 8 << 20
-"""The loop frees a body, which takes a sixth as long with huge pages."""
 
 Bytes = bytes | bytearray | memoryview
 
@@ -73,9 +69,6 @@ class Buffer:
         self._claim.take(len(data))
         if (end := self._size + len(data)) > len(self._map):
             self._map.resize(1 << end.bit_length())
-            if end >= _HUGE_FROM:
-                with suppress(OSError):  # The kernel has no huge pages.
-                    self._map.madvise(mmap.MADV_HUGEPAGE)
         self._map[self._size : end] = data
         self._size = end
 
