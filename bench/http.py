@@ -81,7 +81,7 @@ def settings(server, model, callers):
     if server == "LitServe":
         sizes = 32, 16, 21, 64, 1
     else:
-        sizes = (21, 16, 32, 8, 1) if heavy else (16, 21, 32, 64, 1)
+        sizes = (32, 21, 16, 8, 1) if heavy else (16, 21, 32, 64, 1)
     return [
         {"batch": batch, "workers": workers, "threads": threads, **queue}
         for batch in (sizes if busy else (1,))

@@ -79,7 +79,7 @@ def test_any_layout_gives_the_same_tensors(numbers, texts, flat, indent, escaped
 @pytest.mark.parametrize("wide", ["a", "é", "€", "😀"])
 def test_a_string_of_many_pieces_is_read_and_written_whole(wide):
     # Some piece ends inside a character, and only the last piece of the first string is wide.
-    texts = ["a\n" * 200_000 + wide, "", "a" + wide * 300_000]
+    texts = ["a\n" * 200_000 + wide, "", "a" + wide * 1_100_000]
     body = json.dumps(request(texts, datatype="BYTES"), ensure_ascii=False).encode()
     assert (array := read_inputs(body)["x"]).tolist() == written(array) == texts
     encoded = [text.encode() for text in texts]

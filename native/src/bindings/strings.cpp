@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <cstring>
 #include <thread>
 
 namespace opstage {
@@ -12,11 +13,16 @@ constexpr std::chrono::microseconds kPause{20};
 
 nb::object checked(PyObject* made) { return made ? nb::steal(made) : throw nb::python_error(); }
 
-// Whoever frees a string holds the GIL, and huge pages are freed many times as quickly.
+// Whoever frees a string holds the GIL, and huge pages are freed many times as quickly. They are
+// touched without it, since a fault may wait for the kernel to compact memory.
 void ask_for_huge_pages(nb::handle text) {
   const uintptr_t page = getpagesize(), start = uintptr_t(PyUnicode_DATA(text.ptr()));
   const size_t size = PyUnicode_GET_LENGTH(text.ptr()) * PyUnicode_KIND(text.ptr());
-  if (size >= 4 << 20) madvise(reinterpret_cast<void*>(start - start % page), size, MADV_HUGEPAGE);
+  if (size < 4 << 20) return;
+  without_gil([&] {
+    madvise(reinterpret_cast<void*>(start - start % page), size, MADV_HUGEPAGE);
+    std::memset(reinterpret_cast<void*>(start), 0, size);
+  });
 }
 
 }  // namespace
