@@ -75,7 +75,7 @@ LIMITS = {
     "An allocator library's load": opstage.PluggableAllocator("", "", "").timeout,
     "The wait for running work at a shutdown": default(opstage.open_runtime, "shutdown_timeout"),
     "An input's dimensions": "device.values.arrays._MAX_RANK",
-    "A reader's unread events": "actors.events.MAX_UNREAD",
+    "A reader's unread events, or records of requests": "actors.events.MAX_UNREAD",
     "Restarts of one of the runtime's actors in a minute": "actors.base.actor.MAX_RESTARTS",
     "Spans in a trace": "device.traces.MAX_SPANS",
     "A library with its private dependencies": "loader.libraries.bundle.MAX_BYTES",
