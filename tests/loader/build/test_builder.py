@@ -191,6 +191,7 @@ def test_warnings_are_logged_from_the_cache_too(compiles, caplog):
 
 def test_warnings_are_printed_if_logging_is_not_set_up(monkeypatch, capsys):
     monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.getLogger("opstage"), "handlers", [logging.NullHandler()])
     build_ops("op.c")
     assert capsys.readouterr().err == ""
     build_ops(write("op.c", "int answer(void) { int idle; return 1; }"))
