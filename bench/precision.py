@@ -135,7 +135,7 @@ async def minilm(options):
     def offline(session, batches):
         return load.offline(session, pool, batches).rate
 
-    path, requests = harness.minilm(), load.traffic(64 if options.quick else 512, 0, 0)
+    path, requests = harness.minilm(), load.traffic(64 if options.quick else 384, 0, 0)
     feed, tokens = load.Feed(requests), np.mean([*map(load.length_of, requests)])
     singles = sorted(requests[:64], key=load.length_of, reverse=True)
     files = engine_files("minilm", path, options)
@@ -153,7 +153,7 @@ async def minilm(options):
                 batches = load.sorted_batches(singles, 256)
                 answers[name] = [r for b in batches for r in pooled(b, session.run(None, b)[0])]
                 budgets = (256,) if options.quick else (128, 256, 512)
-                some = partial(load.sorted_batches, requests[:128])
+                some = partial(load.sorted_batches, requests[:96])
                 best = max(budgets, key=lambda budget, s=session: offline(s, some(budget)))
                 turns[name] = partial(offline, session, load.sorted_batches(requests, best))
             for turn in turns.values():
