@@ -49,14 +49,19 @@ def main(argv):
         harness.run(options.loop, WORK[name], options)
 
 
+def kernels_of(status):
+    return ", ".join(
+        f"{name} {share:.0%}" for name, share in status.kernels.items() if share > 0.005
+    )
+
+
 async def ours(runtime, path, **options):
     """The model in each precision that this CPU makes faster."""
     models = {PLAIN: await runtime.load(path, **options)}
     for precision in "float32", "bf16", "int8":
         model = await runtime.load(path, precision=precision, **options)
         status = (await model.stats()).precision
-        kernels = ", ".join(f"{name} {share:.0%}" for name, share in status.kernels.items())
-        print(f"{precision}: {kernels or status.note}")
+        print(f"{precision}: {kernels_of(status) or status.note}")
         if status.share:
             models[f"opstage, {precision}"] = model
     return models
@@ -267,7 +272,7 @@ async def public(options):
                 repository,
                 exporter,
                 each.precision,
-                ", ".join(f"{n} {share:.0%}" for n, share in each.status.kernels.items()),
+                kernels_of(each.status),
                 f"{plain.seconds / each.seconds:.2f}",
                 f"{each.status.error:.2g}",
                 f"{each.errors['output']:.2g}",
@@ -276,7 +281,7 @@ async def public(options):
             if each.status.share
         )
     columns = "", "exporter", "precision", "kernels", "speed", "error at load", "on real text"
-    harness.print_table("Public models, one caller (ratio to float32)", columns, rows)
+    harness.print_table("Public models, one caller (ratio to the model as exported)", columns, rows)
 
 
 WORK = {"minilm": minilm, "whisper": whisper, "decoder": decoder, "public": public}

@@ -17,9 +17,9 @@ MODELS = {
         "AutoModelForSequenceClassification",
         "dynamo",
     ),
-    "distilbert/distilgpt2": ("AutoModelForCausalLM", "torchscript"),
-    "sentence-transformers/all-mpnet-base-v2": ("AutoModel", "torchscript"),
+    "dslim/bert-base-NER": ("AutoModelForTokenClassification", "torchscript"),
     "google-t5/t5-small": ("T5EncoderModel", "torchscript"),
+    "distilbert/distilgpt2": ("AutoModelForCausalLM", "torchscript"),
 }
 """The class that reads each, and its exporter."""
 

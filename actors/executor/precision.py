@@ -58,17 +58,17 @@ class Tuner:
         self._weights, self._maker, self._abandoned = weights, maker, abandoned
         self._set, self._unsteady = instruction_set(), ""
         self._decodes = bool(options.state and options.state.capacity)
-        # A decoder's step waits for its weights to come from memory, so fewer bytes are enough.
-        # float32 gains by fusing, on any CPU for which there are tuned kernels.
-        anywhere = self._decodes or self._precision == "float32"
-        faster = _core.is_faster("int8" if anywhere else self._precision, self._set)
+        # Wherever int8 gains, so do fusing and reading half the bytes. But a decoder's step only
+        # waits for its weights to come from memory, so fusing alone does nothing for it.
+        faster = _core.is_faster("int8", self._set)
+        faster &= not (self._decodes and self._precision == "float32")
         self.wanted = False
         if not maker.can_save:
             note = "the tuned kernels are for the CPU, and it has another execution provider"
         elif not readable:
             note = "the .ort format cannot be edited; use the .onnx that it was made from"
         elif not (faster or is_forced()):
-            note = f"{self._precision} would be slower on this CPU, which has {self._set}"
+            note = f"the {self._set} kernels would be slower on this CPU in {self._precision}"
         else:
             self.wanted, note = True, "ONNX Runtime cannot save its optimised graph"
         self.status = PrecisionStatus(self._precision, note=note)

@@ -22,6 +22,8 @@ BUDGETS: dict[Precision, float] = {"int8": 0.1, "bf16": 0.014, "float32": 1e-4}
 """The relative error that it may cause. The first two are cosines of 0.995 and 0.9999."""
 _SMOOTHING = 0.4
 """The power of an input's size that its weights take. From 0.3 to 0.5 measured about the same."""
+_MARGIN = 0.85
+"""The share of the budget that a search may use up. It fits itself to a few examples."""
 _MOST_TRIES = 24
 """How many mixtures of two formats are measured. Each costs a run on every example."""
 
@@ -87,7 +89,9 @@ def choose_formats(
             if not groups:
                 break
             group = groups.popleft()
-            if (found := measure(tried := formats | {k: lower[k] for k in group})) <= budget:
+            if (
+                found := measure(tried := formats | {k: lower[k] for k in group})
+            ) <= budget * _MARGIN:
                 formats, error = tried, found
             else:
                 groups += _halves(group)
