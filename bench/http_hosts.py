@@ -4,12 +4,12 @@ Granian gets RSGI, its quickest interface, where clients that leave go unseen.
 """
 
 import asyncio
-import gc
 import os
 
 import opstage
 from opstage.serving.budget import SMALL, Claim
 from opstage.serving.folder import Folder
+from opstage.serving.server import tune_process
 from opstage.serving.transport import Exchange
 
 app = opstage.asgi_app()
@@ -26,8 +26,7 @@ async def start():
     loaded = asyncio.Event()
     holders.append(asyncio.create_task(hold()))
     await loaded.wait()
-    gc.freeze()
-    gc.set_threshold(20_000)
+    tune_process()
     print("Serving", flush=True)
 
 

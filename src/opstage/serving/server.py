@@ -68,11 +68,18 @@ def serve(settings: Settings, announce: Announce) -> None:
         run_loop(main)
 
 
-def run_loop(main: Callable[[], Awaitable[None]]) -> None:
-    """Run the process's one event loop. What the user can mend is raised as a plain error."""
+def tune_process() -> None:
     # Requests in flight would set off collections, and each full one would walk all the modules.
     gc.freeze()
     gc.set_threshold(20_000)
+    # Once it has freed a block this large, glibc keeps twice as much spare heap. Otherwise it gives
+    # pages back, and faults them in again, for each read of a large body.
+    bytes(2 << 20)
+
+
+def run_loop(main: Callable[[], Awaitable[None]]) -> None:
+    """Run the process's one event loop. What the user can mend is raised as a plain error."""
+    tune_process()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # The usual 1,024 is few clients.
     try:
