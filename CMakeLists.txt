@@ -41,6 +41,10 @@ function(add_kernels set)
                                             OPSTAGE_SET_HEADER="tuned/sets/${set}.hpp")
   target_compile_options(${set} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
                                         -ffp-contract=off -fno-math-errno $<$<CONFIG:Release>:-O2>)
+  if(OPSTAGE_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # GCC before 12.4 misaligns 64-byte vectors on the stack that this check uses (its bug 110027).
+    target_compile_options(${set} PRIVATE --param=asan-use-after-return=0)
+  endif()
   if(OPSTAGE_EMULATE AND ARGN)
     target_include_directories(${set} SYSTEM PRIVATE tests/tuned/emulation ${OPSTAGE_EMULATE})
     target_compile_definitions(${set} PRIVATE OPSTAGE_EMULATED)

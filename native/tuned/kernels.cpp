@@ -7,7 +7,7 @@
 // adds exact zeros, and the compiler is told to fuse no operations of its own accord.
 #include OPSTAGE_SET_HEADER
 
-#define OPSTAGE_UNROLL _Pragma("GCC unroll 16")
+#define OPSTAGE_UNROLL _Pragma("GCC unroll 32")
 
 namespace opstage::tuned {
 namespace {

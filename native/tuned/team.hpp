@@ -9,8 +9,9 @@ namespace opstage::tuned {
 
 struct Team {
   const size_t size;
-  alignas(64) std::atomic<size_t> claimed{0};
-  alignas(64) std::atomic<size_t> finished{0};
+  std::atomic<size_t> claimed{0};
+  char apart[64];  // Those who wait for the one count do not slow those who raise the other.
+  std::atomic<size_t> finished{0};
 };
 
 // One thread's part in a team. Every member must ask for the same steps in the same order. A member
