@@ -53,17 +53,14 @@ enum class Fold { sum, largest };
 
 template <Fold fold, class Vector>
 OPSTAGE_INLINE auto across(Vector x) {
-  auto join = [](auto a, auto b) { return fold == Fold::sum ? a + b : larger(a, b); };
-  if constexpr (sizeof x == 64) {
-    return across<fold>(join(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7),
-                             __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15)));
-  } else if constexpr (sizeof x == 32) {
-    return across<fold>(
-        join(__builtin_shufflevector(x, x, 0, 1, 2, 3), __builtin_shufflevector(x, x, 4, 5, 6, 7)));
-  } else {
-    x = join(x, __builtin_shufflevector(x, x, 2, 3, 0, 1));
-    return join(x, __builtin_shufflevector(x, x, 1, 0, 3, 2))[0];
-  }
+  typedef decltype(+x[0]) Four __attribute__((vector_size(16)));
+  auto join = [](Four a, Four b) { return fold == Fold::sum ? a + b : a > b ? a : b; };
+  auto part = [x](int i) { return Four{x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]}; };
+  Four y = part(0);
+  if constexpr (kLanes > 4) y = join(y, part(1));
+  if constexpr (kLanes > 8) y = join(y, join(part(2), part(3)));
+  y = join(y, Four{y[2], y[3], y[0], y[1]});
+  return join(y, Four{y[1], y[0], y[3], y[2]})[0];
 }
 
 __attribute__((noinline, cold)) Floats load_few(const float* from, size_t count, float rest) {
@@ -197,19 +194,14 @@ OPSTAGE_INLINE float step_for(Ints widest, float limit) {
   return larger(__FLT_MIN__, size / limit + (size - size));
 }
 
-OPSTAGE_INLINE float step_for(const float* row, size_t size, float limit) {
-  Ints so_far{};
-  for (size_t i = 0; i < size; i += kLanes) so_far = widest(so_far, read(row, i, size));
-  return step_for(so_far, limit);
-}
-
 // Rounds a row to multiples of `step`, and pads it with zeros to two whole vectors.
 OPSTAGE_INLINE void round_to_shorts(const float* row, size_t size, float step, char* out) {
-  const float factor = step == step ? 1 / step : 0;
+  if (step != step) return void(__builtin_memset(out, 0, 2 * round_up(size, 2 * kLanes)));
+  const float factor = 1 / step;
+#pragma GCC unroll 4
   for (size_t i = 0; i < size; i += 2 * kLanes) {
-    const Ints first = nearest(read(row, i, size), factor);
-    const Ints second = nearest(read(row, i + kLanes, size), factor);
-    store_shorts(out + 2 * i, step == step ? first : Ints{}, step == step ? second : Ints{});
+    store_shorts(out + 2 * i, nearest(read(row, i, size), factor),
+                 nearest(read(row, i + kLanes, size), factor));
   }
 }
 
@@ -587,43 +579,81 @@ size_t attend_bytes(size_t key_count, size_t size) {
 }
 
 // A head's rows lie too far apart for the CPU to see what comes next.
-OPSTAGE_INLINE void prefetch_later_row(const Head& head, const float* row) {
+OPSTAGE_INLINE void prefetch_later_row(const float* row, size_t stride, size_t size) {
   constexpr size_t kRowsAhead = 8;
-  for (size_t i = 0; i < 4 * head.size; i += kCacheLine)
-    prefetch(row, 4 * kRowsAhead * head.stride + i);
+  for (size_t i = 0; i < 4 * size; i += kCacheLine) prefetch(row, 4 * kRowsAhead * stride + i);
+}
+
+// Rounds rows to 16 bits, each with a step of its own. Each pass takes all of the rows, so that the
+// CPU does not wait for one row's division. Nearly all heads have one of two sizes, and loops of a
+// known length take half the time.
+template <size_t kSize = 0>
+void round_rows(const float* rows, size_t stride, size_t count, size_t size, float limit,
+                float* steps, char* out) {
+  if constexpr (kSize) {
+    size = kSize;
+  } else if (size == 32 || size == 64) {
+    return (size == 32 ? round_rows<32> : round_rows<64>)(rows, stride, count, size, limit, steps,
+                                                          out);
+  }
+  for (size_t r = 0; r < count; ++r) {
+    prefetch_later_row(rows + r * stride, stride, size);
+    Ints so_far{};
+#pragma GCC unroll 8
+    for (size_t i = 0; i < size; i += kLanes)
+      so_far = widest(so_far, read(rows + r * stride, i, size));
+    steps[r] = step_for(so_far, limit);
+  }
+  for (size_t r = 0; r < count; ++r) {
+    round_to_shorts(rows + r * stride, size, steps[r], out + 2 * r * round_up(size, kHeadPanel));
+  }
+}
+
+// Writes a panel's worth of rows as its columns, four bytes at a time.
+void transpose(const char* rows, size_t row_bytes, size_t count, size_t steps, char* panel) {
+  if (count < kHeadPanel) __builtin_memset(panel, 0, 4 * steps * kHeadPanel);
+  for (; count; --count, rows += row_bytes, panel += 4) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < steps; ++i)
+      store(panel + 4 * kHeadPanel * i, load<int32_t>(rows + 4 * i));
+  }
 }
 
 void pack_head(const Head& head, char* spare) {
   const HeadLayout layout(head.key_count, head.size);
-  const size_t size = head.size, steps = head.int16 ? (size + 1) / 2 : size;
+  const size_t size = head.size, stride = head.stride, row_bytes = 2 * layout.size;
   const float largest = layout.largest();
-  float *key_scales = layout.key_scales(head), *value_scales = layout.value_scales(head);
-  const size_t last = layout.keys - kHeadPanel;
-  __builtin_memset(layout.key_panel(head, last), 0, 4 * steps * kHeadPanel);
-  __builtin_memset(key_scales + last, 0, 4 * kHeadPanel);
-  __builtin_memset(value_scales + last, 0, 4 * kHeadPanel);
-  for (size_t key = 0; key < head.key_count; ++key) {
-    const float *row = head.keys + key * head.stride, *value = head.values + key * head.stride;
-    prefetch_later_row(head, row), prefetch_later_row(head, value);
-    const char* words = reinterpret_cast<const char*>(row);
-    if (head.int16) {
-      round_to_shorts(row, size, key_scales[key] = step_for(row, size, largest), spare);
-      words = spare;
-    }
-    char* column = layout.key_panel(head, key - key % kHeadPanel) + key % kHeadPanel * 4;
-    _Pragma("GCC unroll 4") for (size_t i = 0; i < steps; ++i)
-        store(column + 4 * kHeadPanel * i, load<float>(words + 4 * i));
-    const float factor =
-        head.int16 ? 1 / (value_scales[key] = step_for(value, size, kLargestValue)) : 0;
-    for (size_t i = 0; i < layout.size; i += kLanes) {
-      char* to = layout.value_panel(head, i - i % kHeadPanel) + i % kHeadPanel * 4;
-      if (!head.int16) {
-        store(to + 4 * kHeadPanel * key, read(value, i, size));
-        continue;
+  for (size_t first = 0; first < head.key_count; first += kHeadPanel) {
+    const size_t count = smaller(kHeadPanel, head.key_count - first);
+    const float *keys = head.keys + first * stride, *values = head.values + first * stride;
+    char* const key_panel = layout.key_panel(head, first);
+    if (!head.int16) {
+      transpose(reinterpret_cast<const char*>(keys), 4 * stride, count, size, key_panel);
+      for (size_t column = 0; column < size; column += kHeadPanel) {
+        char* to = layout.value_panel(head, column) + 4 * kHeadPanel * first;
+        for (size_t r = 0; r < count; ++r, to += 4 * kHeadPanel) {
+          store(to, read(values + r * stride, column, size));
+          store(to + sizeof(Floats), read(values + r * stride, column + kLanes, size));
+        }
       }
-      to += 4 * kHeadPanel * (key / 2);
-      const Bits rounded = factor == factor ? Bits(nearest(read(value, i, size), factor)) : Bits{};
-      store(to, key % 2 ? load<Bits>(to) | rounded << 16 : rounded & 0xFFFF);
+      continue;
+    }
+    float *key_scales = layout.key_scales(head) + first,
+          *value_scales = layout.value_scales(head) + first;
+    store(key_scales, Floats{}), store(key_scales + kLanes, Floats{});
+    store(value_scales, Floats{}), store(value_scales + kLanes, Floats{});
+    round_rows(keys, stride, count, size, largest, key_scales, spare);
+    transpose(spare, row_bytes, count, (size + 1) / 2, key_panel);
+    round_rows(values, stride, count, size, kLargestValue, value_scales, spare);
+    // A lane holds the values of two keys. An odd one is paired with itself, which gets no weight.
+
+    for (size_t i = 0; i < layout.size; i += kLanes) {
+      char* to = layout.value_panel(head, i - i % kHeadPanel) + i % kHeadPanel * 4 +
+                 2 * kHeadPanel * first;
+      for (size_t r = 0; r < count; r += 2, to += 4 * kHeadPanel) {
+        const char* even = spare + r * row_bytes + 2 * i;
+        store(to, widen_shorts(even) | widen_shorts(r + 1 < count ? even + row_bytes : even) << 16);
+      }
     }
   }
 }
@@ -645,7 +675,7 @@ void copy_mask(const Head& head, size_t query, size_t keys, size_t padded, float
   const float* mask = head.mask ? head.mask + query * head.mask_query_stride : nullptr;
   store(out + padded - kLanes, all(-kInfinity)), store(out + padded - kHeadPanel, all(-kInfinity));
   if (mask && head.mask_key_stride) return void(__builtin_memcpy(out, mask, 4 * keys));
-  for (size_t i = 0; i < keys; ++i) out[i] = mask ? *mask : 0;
+  for (size_t i = 0; i < keys; i += kLanes) write(out, i, keys, all(mask ? *mask : 0.f));
 }
 
 // Turns a row of sums into the weights of the values, in place. Returns the factor that then turns
@@ -719,14 +749,10 @@ void attend_as(const Head& head, size_t first, size_t count, char* spare) {
 
   Tile tile{reinterpret_cast<const char*>(head.queries + first * head.stride), 4 * head.stride};
   if constexpr (kInt16) {
-    tile = {reinterpret_cast<char*>(sums), 4 * layout.size};
-    const float largest = layout.largest();
-    for (size_t r = 0; r < count; ++r) {
-      const float* query = head.queries + (first + r) * head.stride;
-      prefetch_later_row(head, query);
-      factors[r] = step_for(query, size, largest);
-      round_to_shorts(query, size, factors[r], reinterpret_cast<char*>(sums + r * layout.size));
-    }
+    char* const rounded = reinterpret_cast<char*>(sums);
+    round_rows(head.queries + first * head.stride, head.stride, count, size, layout.largest(),
+               factors, rounded);
+    tile = {rounded, 2 * layout.size};
   }
   for (size_t key = 0; key < padded; key += kHeadPanel) {
     sum_rows<Way, 2>({tile.rows, tile.row_bytes, layout.key_panel(head, key),

@@ -28,6 +28,10 @@ OPSTAGE_INLINE Ints widen_bytes(const char* from) {
   return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 }
 
+OPSTAGE_INLINE Bits widen_shorts(const char* from) {
+  return Bits(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+}
+
 // Packing works within each half of a vector, so these two then put the pieces in order.
 OPSTAGE_INLINE void store_bytes(char* to, const Ints* from) {
   const __m256i mixed = _mm256_packus_epi16(_mm256_packs_epi32(__m256i(from[0]), __m256i(from[1])),

@@ -37,6 +37,11 @@ OPSTAGE_INLINE Ints widen_bytes(const char* from) {
   return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 }
 
+OPSTAGE_INLINE Bits widen_shorts(const char* from) {
+  typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Shorts>(from), Bits);
+}
+
 // Packing works within each quarter of a vector, so these two then put the pieces in order.
 OPSTAGE_INLINE void store_bytes(char* to, const Ints* from) {
   const __m512i mixed = _mm512_packus_epi16(_mm512_packs_epi32(__m512i(from[0]), __m512i(from[1])),

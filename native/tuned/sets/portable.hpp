@@ -37,6 +37,12 @@ OPSTAGE_INLINE Ints widen_bytes(const char* from) {
   return Ints(__builtin_convertvector(load<Bytes>(from), Shorts));
 }
 
+// Loads an unsigned 16-bit number for each lane.
+OPSTAGE_INLINE Bits widen_shorts(const char* from) {
+  typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Shorts>(from), Bits);
+}
+
 // Stores four vectors as bytes, clamped to between 0 and 255.
 OPSTAGE_INLINE void store_bytes(char* to, const Ints* from) {
   for (size_t i = 0; i < 4 * kLanes; ++i) {
