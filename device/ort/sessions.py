@@ -29,11 +29,6 @@ _FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 _POOL_KEYS = (DENORMAL_KEY, "session.dynamic_block_base", "session.force_spinning_stop")
 """ONNX Runtime applies these to a session's own threads, and never to those that it shares."""
 
-_SPINNING = {"session.force_spinning_stop": "1", "session.intra_op.spin_duration_us": "500"}
-"""A session's own threads would spin for some 40 ms after a run, and while a run is held up.
-
-ONNX Runtime 1.24 does not know the second key."""
-
 _SHARES_PACKS_FROM = {"MatMulNBits": (1, 32), "QMoE": (sys.maxsize,), "QLinearConv": (sys.maxsize,)}
 """The first version in which each is known to. Some go on writing to a pack, or keep it back."""
 
@@ -183,7 +178,9 @@ class SessionMaker:
         for name, _ in providers:
             if name not in (available := self.environment.providers()):
                 raise LoadError(f"ONNX Runtime has no {name!r} here; it has {', '.join(available)}")
-        config = {**_SPINNING, **self.options.config}
+        # Or a pool of its own would spin on for some 50 ms after each run. A short spin_duration_us
+        # would let its threads sleep within a run, which lengthens the slowest runs.
+        config = {"session.force_spinning_stop": "1", **self.options.config}
         if save_to:
             config = {key: value for key, value in config.items() if "optimized_model" not in key}
             config["session.disable_prepacking"] = "1"
