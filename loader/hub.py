@@ -57,7 +57,10 @@ def fetch(source: ModelSource, check: Callable[[], None] = lambda: None) -> Mode
 
 
 def _parse(name: str, text: str) -> _Address:
-    if not (found := _ADDRESS.fullmatch(text)) or not is_safe_location(found[3]):
+    found = _ADDRESS.fullmatch(text)
+    revision = unquote(found[2]) if found and found[2] else None
+    # The revision is a path too, both in the hub's cache and in the URL.
+    if not (found and is_safe_location(found[3]) and is_safe_location(revision or "main")):
         raise LoadError(
             f"{name} does not name a file of the hub; write hf://owner/repo/path/model.onnx, or "
             "hf://owner/repo@revision/path/model.onnx"
@@ -67,7 +70,7 @@ def _parse(name: str, text: str) -> _Address:
         raise LoadError(f"{name} is not fetched: {_NO_CODE}")
     if file.suffix.lower() not in (".onnx", ".ort"):
         raise LoadError(f"{name} is not fetched; name an .onnx or .ort file in the repository")
-    return _Address(found[1], found[2] and unquote(found[2]), str(file))
+    return _Address(found[1], revision, str(file))
 
 
 def _is_code(file: str) -> bool:
@@ -114,7 +117,9 @@ def _explain(error: BaseException, address: _Address) -> str:
         case errors.RepositoryNotFoundError():
             return f"the hub shows no repository {repository}; if it is private, {sign_in}"
         case errors.RevisionNotFoundError():
-            return f"repository {repository} has no branch, tag or commit {address.revision!r}"
+            hint = "; write a slash in a revision as %2F" if "/" in address.file else ""
+            revision = address.revision or "main"
+            return f"repository {repository} has no branch, tag or commit {revision!r}{hint}"
         case errors.RemoteEntryNotFoundError():
             at = f" at {address.revision!r}" if address.revision else ""
             return f"repository {repository} has no file {address.file!r}{at}"

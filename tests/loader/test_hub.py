@@ -81,10 +81,13 @@ async def test_the_data_is_of_the_graphs_commit_though_the_branch_moves(hub):
 
 async def test_offline_mode_loads_what_is_cached_and_says_what_is_not(hub, monkeypatch):
     async with opstage.open_runtime() as runtime:
+        hub.commit(adder(4), "next/gen")
+        await runtime.load(branch := "hf://demo/open@next%2Fgen/onnx/add.onnx")
         await runtime.load(ADDRESS)
         hub.commit(adder(2) | {"neg.onnx": NEG})
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert await added(await runtime.load(ADDRESS)) == 1
+        assert await added(await runtime.load(branch)) == 4
         with pytest.raises(opstage.LoadError, match="not in the hub's cache, and HF_HUB_OFFLINE"):
             await runtime.load("hf://demo/open/neg.onnx")
 
@@ -102,6 +105,10 @@ async def test_a_private_repository_takes_the_users_token(hub, monkeypatch):
     [
         ("hf://demo/gated/add.onnx", "'demo/gated' is gated; ask for access"),
         ("hf://demo/open@v9/add.onnx", "has no branch, tag or commit 'v9'"),
+        ("hf://demo/open@next/gen/add.onnx", "commit 'next'; write a slash in a revision as %2F"),
+        ("hf://demo/open@../add.onnx", "write hf://owner/repo/path"),
+        ("hf://demo/open@%2E%2E%2Fup/add.onnx", "write hf://owner/repo/path"),
+        ("hf://demo/open@%2Froot/add.onnx", "write hf://owner/repo/path"),
         ("hf://demo/open/add.onnx", "'demo/open' has no file 'add.onnx'"),
         ("hf://demo/open", "write hf://owner/repo/path"),
         ("hf://demo/open/../add.onnx", "write hf://owner/repo/path"),
