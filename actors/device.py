@@ -131,6 +131,10 @@ class Device(Actor):
         """None unless a trace is being recorded."""
         self._trace = StartTrace(False)
 
+    @property
+    def tracing(self) -> bool:
+        return self._tracks is not None
+
     async def set_up(self) -> DeviceContext:
         hooks = await self._load_allocator(plugin) if (plugin := self._settings.plugin) else []
         with anyio.CancelScope(shield=True):

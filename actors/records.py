@@ -92,8 +92,8 @@ class Records:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.readers: set[RequestReader] = set()
-        self.under_way: dict[Reply[Any], str] = {}
-        """The timed requests that have not ended, each with its model's name."""
+        self.under_way: dict[Reply[Any], tuple[str, int]] = {}
+        """The timed requests that have not ended, each with its model's name and version."""
         self._supervisor = supervisor
 
     @contextmanager
@@ -126,7 +126,7 @@ class Records:
                 reader._add(record)
 
         if not isinstance(reply, TimedReply):
-            arrived, self.under_way[reply] = time.monotonic_ns(), model
+            arrived, self.under_way[reply] = time.monotonic_ns(), (model, version)
             TimedReply.make_of(reply, Timing(ended))
 
 

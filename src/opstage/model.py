@@ -134,6 +134,8 @@ class Model(PinnedModel):
         forget: Callable[["Model"], None],
     ) -> None:
         self._actor, self._forget = make_actor(super().__init__), forget
+        self._swaps = 0
+        """Those that a caller awaits. The actor goes on cleaning up after a cancelled one."""
 
     async def swap(
         self, source: Source | None = None, *, allow_breaking: bool = False, **options: Any
@@ -145,7 +147,11 @@ class Model(PinnedModel):
         """
         self._actor.supervisor.check()
         checked = None if source is None else check_source(source)
-        await self._actor.ask(Swap(checked, options, allow_breaking))
+        self._swaps += 1
+        try:
+            await self._actor.ask(Swap(checked, options, allow_breaking))
+        finally:
+            self._swaps -= 1
 
     @asynccontextmanager
     async def pin(self) -> AsyncIterator[PinnedModel]:

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import anyio
 import numpy as np
@@ -27,6 +28,10 @@ def runtime_options():
 @pytest.mark.trio
 async def test_clock(runtime, autojump_clock):
     await (await FakeModel(abs, delay=3600).load(runtime)).run({"x": [1]})
+
+@pytest.mark.asyncio(loop_scope="module")
+async def test_shared_loop(runtime):
+    await FakeModel(abs).load(runtime)
 
 def test_sync(runtime):
     pass
@@ -57,6 +62,7 @@ def test_the_fixture_fails_only_the_tests_that_leak(tmp_path):
         "pytest",
         "-rA",
         "--tb=line",
+        "-oasyncio_default_fixture_loop_scope=session",
         *(f"-p{name}" for name in plugins),
     ]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"}
@@ -68,7 +74,7 @@ def test_the_fixture_fails_only_the_tests_that_leak(tmp_path):
     assert bad.keys() == {f"test_leaky_{case}" for case in cases}, text.decode()
     assert all("the test leaked" in why for why in bad.values())
     passed = {test for result, test, _ in results if result == "PASSED"}
-    assert passed >= {"test_clock", *(f"test_clean_{case}" for case in cases)}
+    assert passed >= {"test_clock", "test_shared_loop", *(f"test_clean_{case}" for case in cases)}
     assert b"PytestAssertRewriteWarning" not in text
 
 
@@ -91,6 +97,44 @@ async def test_a_request_and_a_sequence_that_are_left_are_named():
         "1 of its requests to model 'slow'",
         "1 of its sequences or pins of model 'carrier'",
     ]
+
+
+async def test_a_load_a_swap_and_a_trace_that_are_left_are_named(tmp_path):
+    async def forgotten(call, *arguments, **options):
+        with pytest.raises(opstage.OpstageError):
+            await call(*arguments, warmup={"x": X}, **options)
+
+    fake = FakeModel(np.negative, delay=3600)
+    async with anyio.create_task_group() as group:
+        with pytest.raises(AssertionError) as caught:
+            async with checked_runtime(threads=2) as runtime:
+                group.start_soon(forgotten, fake.swap, await runtime.load(NEG, name="old"))
+                group.start_soon(partial(forgotten, fake.load, runtime, name="new"))
+                await until(lambda: len(fake.calls) == 2)
+                await (trace := runtime.trace(tmp_path / "trace.json")).__aenter__()
+    await trace.__aexit__(None, None, None)
+    assert re.findall(r"- (.*?)[,;]", str(caught.value)) == [
+        "the load of model 'new'",
+        "a swap of model 'old'",
+        "a trace",
+    ]
+
+
+async def test_what_has_just_been_cancelled_is_no_leak():
+    async def begin(call, *arguments, **options):
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            await call(*arguments, **options)
+
+    fake, scopes = FakeModel(np.negative, delay=3600), []
+    async with anyio.create_task_group() as group, checked_runtime(threads=2) as runtime:
+        model = await fake.load(runtime)
+        group.start_soon(begin, model.run, {"x": X})
+        group.start_soon(partial(begin, fake.swap, model, warmup={"x": X}))
+        await until(lambda: len(fake.calls) == 2)
+        for scope in scopes:
+            scope.cancel()
+    assert [scope.cancelled_caught for scope in scopes] == [True, True]
 
 
 @pytest.mark.trio_only

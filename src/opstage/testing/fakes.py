@@ -104,7 +104,10 @@ class FakeModel:
             values = result if isinstance(result, tuple) else (result,)
             result = dict(zip(names, values, strict=True)) if len(values) == len(names) else {}
         if set(result) != set(names) or any(value is None for value in result.values()):
-            raise TypeError(f"the function must return a value for each of {names}, and no other")
+            raise TypeError(
+                f"the function must return a value for each of {names}, and no other; put "
+                "several in a tuple or a dict"
+            )
         arrays = [np.asarray(result[o.name], DTYPES[o.element]) for o in self._outputs]
         for output, array in zip(self._outputs, arrays, strict=True):
             if (shape := output.shape) is not None and (
