@@ -12,7 +12,13 @@ from opstage.errors import LoadError
 from opstage.loader.build.builder import Build
 from opstage.loader.build.diagnostics import show_warnings
 from opstage.loader.files import Stamp, open_reader, stamp_at
-from opstage.loader.graph.copy import ModelSource, external_files, stored_copy, writing
+from opstage.loader.graph.copy import (
+    ModelSource,
+    data_locations,
+    external_files,
+    stored_copy,
+    writing,
+)
 from opstage.loader.libraries.bundle import Bundle, read_bundle
 from opstage.loader.libraries.recipe import Library, listed_paths
 from opstage.loader.packages.package import is_package
@@ -99,11 +105,11 @@ class KeptGraph:
 
     def _make_copy(self, source: ModelSource) -> ModelSource | None:
         with open_reader(self._label, source.graph) as reader:
-            # External data is named under this key.
-            if reader.size <= IN_MEMORY and b"location" not in (
-                data := reader.read(0, reader.size)
-            ):
-                return ModelSource(self._label, data)
+            if reader.size <= IN_MEMORY:
+                data = reader.read(0, reader.size)
+                # External data is named under this key, so few graphs need to be parsed.
+                if b"location" not in data or is_package(data) or not data_locations(source):
+                    return ModelSource(self._label, data)
             if not (lease := self.lease):
                 return None
             if is_package(source.graph):

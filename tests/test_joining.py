@@ -67,6 +67,8 @@ def test_an_initializer_may_hold_text():
         ({"initializers": {"w": np.ones(1)}}, "'w' is float64, and the op takes int8"),
         ({"initializers": {"w": [1.5]}}, "'w' is float64"),
         ({"initializers": {"w": [300]}}, "'w' does not fit int8"),
+        ({"initializers": {"x0": [1e60]}}, "'x0' does not fit float32"),
+        ({"initializers": {"w": [[1, 2], [3]]}}, "'w' is not an array"),
     ],
 )
 def test_a_bad_op_model_says_why(arguments, words):
@@ -111,6 +113,16 @@ def test_what_is_not_connected_stays_an_input_or_an_output():
     second = model_of("g (float[n] a, float[n] k) => (float[n] y, float[n] a) { y = Mul(a, k) }")
     outputs = run(join_models(first, second), x=np.float32([2]), k=np.float32([3]))
     assert outputs == {"b": [2], "y": [-6], "a": [-2]}
+
+
+def test_an_input_that_is_not_connected_shares_no_dimension_by_chance():
+    first = model_of("g (float[n] x, float[n] both) => (float[n] a) { a = Add(x, both) }")
+    second = model_of("""g (float[k] a, float[n] w, float[j] both) => (float[k] y, float[n] v) {
+        p = Add(a, both) y = Neg(p) q = Neg(w) r = Abs(q) v = Neg(r) }""")
+    joined = join_models(first, second)
+    assert ends(joined)[0] == ["%x[FLOAT, n]", "%both[FLOAT, n]", "%w[FLOAT, n_1]"]
+    outputs = run(joined, x=np.float32([1, 2]), both=np.float32([1, 1]), w=np.float32([3]))
+    assert outputs == {"y": [-3, -4], "v": [-3]}
 
 
 @pytest.mark.parametrize("order", [1, -1])

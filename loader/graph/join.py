@@ -29,11 +29,12 @@ def _close_ends(a: GraphProto, b: GraphProto, feeds: Mapping[str, str], shared: 
     """Check the inputs and outputs that meet, and leave only those that callers will see."""
     given, made, taken = _by_name(a.input), _by_name(a.output), _by_name(b.input)
     wires = [(made[source], taken[target]) for target, source in feeds.items()]
-    for pair in *wires, *((given[name], taken[name]) for name in sorted(shared)):
+    pairs = [*wires, *((given[name], taken[name]) for name in sorted(shared))]
+    for pair in pairs:
         _check_fit(*pair)
     for name in shared & {tensor.name for tensor in (*a.initializer, *b.initializer)}:
         raise ValueError(f"both models have an input {name!r}, and it has a default; rename one")
-    _rename_dimensions(a, b, wires)
+    _rename_dimensions(a, b, pairs)
     _drop(a.value_info, set(feeds.values()))
     for source, target in wires:  # After a custom op, nothing else may know the shape.
         if source.name not in given:
@@ -110,19 +111,16 @@ def _spell(value: ValueInfoProto) -> str:
 
 
 def _rename_dimensions(
-    a: GraphProto, b: GraphProto, wires: list[tuple[ValueInfoProto, ValueInfoProto]]
+    a: GraphProto, b: GraphProto, pairs: list[tuple[ValueInfoProto, ValueInfoProto]]
 ) -> None:
     """ONNX Runtime takes dimensions of one name to be equal, so none may be shared by chance.
 
-    One of a fed input takes the name that the first graph has for it. One that is only in inputs
-    that callers give is taken to be meant.
+    Where two values become one, a dimension takes the name that the first graph has for it.
     """
     ours, theirs = ([d for v in _values(graph) for d in _dimensions(v)] for graph in (a, b))
     names = [{dimension.dim_param for dimension in each} - {""} for each in (ours, theirs)]
-    fed = {dimension.dim_param for _, taken in wires for dimension in _dimensions(taken)}
-    meant = {dimension.dim_param for value in b.input for dimension in _dimensions(value)} - fed
-    renamed = _fresh(names[0] & names[1] - meant, names[0] | names[1])
-    for made, taken in wires:
+    renamed = _fresh(names[0] & names[1], names[0] | names[1])
+    for made, taken in pairs:
         for x, y in zip(_dimensions(made), _dimensions(taken), strict=False):
             if x.dim_param and y.dim_param:
                 renamed[y.dim_param] = x.dim_param

@@ -98,7 +98,10 @@ def _constant(
 ) -> TensorProto:
     """Lists and numbers take the slot's type. An array must have it, and binds a variable."""
     allowed = [types[slot]] if slot in types else signature.choices(slot)
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"initializer {name!r} is not an array: {error}") from None
     found = "string" if array.dtype.kind in "OSUT" else array.dtype.newbyteorder("=").name
     first = allowed[0]
     kinds = "biuf" if "float" in first else {"bool": "b", "string": ""}.get(first, "biu")
@@ -110,8 +113,9 @@ def _constant(
         )
     types[slot] = element
     try:
-        return numpy_helper.from_array(np.asarray(value, DTYPES[element]), name)
-    except (OverflowError, NotImplementedError) as error:
+        with np.errstate(over="raise"):
+            return numpy_helper.from_array(np.asarray(value, DTYPES[element]), name)
+    except (ArithmeticError, NotImplementedError) as error:
         raise ValueError(f"initializer {name!r} does not fit {element}: {error}") from None
 
 

@@ -204,10 +204,15 @@ def reads_constants(cls: type) -> bool:
     """Whether its `prepare` has an argument that is required, or is named `constants`."""
     if not callable(prepare := getattr(cls, "prepare", None)):
         return False
-    unbound = inspect.isfunction(inspect.getattr_static(cls, "prepare"))
+    member = inspect.getattr_static(cls, "prepare")
+    unbound = hasattr(member, "__get__") and not isinstance(member, staticmethod | classmethod)
+    try:
+        parameters = list(inspect.signature(prepare).parameters.values())
+    except ValueError:  # It is compiled, and does not say.
+        return False
     return any(
         (each.default is each.empty or each.name == "constants") and each.kind < each.VAR_POSITIONAL
-        for each in list(inspect.signature(prepare).parameters.values())[unbound:]
+        for each in parameters[unbound:]
     )
 
 

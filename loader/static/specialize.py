@@ -42,6 +42,8 @@ _INHERITED_FLAGS = ("-O3", "-DNDEBUG")
 _KERNEL_FLAGS = ("-march=native", "-fno-semantic-interposition")
 _CLANG_FLAGS = ("-mllvm", "-inline-threshold=5000", "-Qunused-arguments")
 """Clang's `flatten` inlines one level, which does not carry the constants far enough."""
+_STRIPPING = ("-s", "-Wl,-s", "-Wl,--strip-all", "-Wl,-x", "-Wl,--discard-all")
+"""They change no code, and would hide the names of static variables."""
 _NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
 
 
@@ -102,7 +104,8 @@ class _Compiler:
     def __init__(self, library: Library, scratch: Path) -> None:
         self._given = library.sources
         self._sources = list(dict.fromkeys(map(find_source, library.sources)))
-        self._flags = flags = join_flags(build_flags(library))
+        flags = join_flags(build_flags(library))
+        self._flags = [flag for flag in flags if flag not in _STRIPPING]
         self._cwd = compile_folder(flags, library.cwd)
         self._scratch = scratch
         self._started = time.time_ns()
@@ -230,8 +233,9 @@ def _install(
 def _not_its_source(library: str) -> str:
     return (
         f"these kernels will be rejected as stale for {library} as it was profiled, because this "
-        "source does not build to the same code. If the source has changed, load a new build of "
-        "it; otherwise, give the flags, the deps and the $CXX that the library was built with"
+        "source does not build to the same code. If the source or opstage has changed since, load "
+        "a new build of it; otherwise, give the flags, the deps and the $CXX that the library was "
+        "built with"
     )
 
 

@@ -23,8 +23,8 @@ def check_no_variables(recipe: Library, built: Path) -> None:
             raise LoadError(
                 f"{name} has static variables ({', '.join(found[:5])}), and a kernel would have "
                 "its own copies, without what a constructor or prepare stores in them; make them "
-                "const or members of the op, or if execute depends on no such value, pass "
-                "allow_statics=True (--allow-statics in a command)"
+                "constexpr (const in C) or members of the op, or if execute depends on no such "
+                "value, pass allow_statics=True (--allow-statics in a command)"
             )
 
 

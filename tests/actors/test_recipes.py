@@ -94,7 +94,7 @@ async def test_an_edit_is_not_ignored_because_a_dependency_has_gone():
 async def test_one_recipe_packs_specializes_and_runs_isolated():
     Path("more.c").write_text("float helper(void); float more(void) { return helper(); }")
     Path("include/value.h").write_text("float more(void);\n#define VALUE more()")
-    library = Library(["op.c", "more.c"], [helper(5)], flags=FLAGS)
+    library = Library(["op.c", "more.c"], [helper(5)], flags=[*FLAGS, "-s"])
     await opstage.pack(one_op(), ops=[library], output="m.opstage")
     async with opstage.open_runtime() as runtime:
         packed = await runtime.load("m.opstage", trust=True)
@@ -142,6 +142,18 @@ async def test_a_swap_of_ops_keeps_a_graph_that_was_overwritten_or_deleted(how, 
         assert await answer(model) == 203
         await model.unload()
         assert list((tmp_path / "tmp").iterdir()) == []
+
+
+@pytest.mark.trio_only
+async def test_a_small_graph_without_ops_is_kept_whatever_its_names():
+    graph = opstage.op_model("", "Neg", "float32 -> float32", outputs=["location"])
+    Path("m.onnx").write_bytes(graph)
+    async with opstage.open_runtime() as runtime:
+        models = [await runtime.load(source) for source in (graph, "m.onnx")]
+        os.remove("m.onnx")
+        for model in models:
+            await model.swap(max_queue=5)
+            assert ((await model.run({"x": [1]}))["location"], model.version) == (-1, 2)
 
 
 @pytest.mark.trio_only

@@ -1,6 +1,6 @@
 """`prepare` reads the inputs that the graph fixes, and no others."""
 
-from functools import cache
+from functools import cache, partialmethod
 
 import numpy as np
 import onnx
@@ -117,6 +117,18 @@ async def test_what_a_caller_can_change_is_no_constant(language, kind):
     async with opstage.open_runtime() as runtime:
         with pytest.raises(opstage.LoadError, match=r"demo::Last.*input 1 is not a constant"):
             await runtime.load(model_of(FREE[kind]), ops=[last(language)])
+
+
+def set_up(self, kept=7):
+    self.kept = np.float32([kept])
+
+
+@pytest.mark.parametrize("prepare", [set_up, cache(set_up), partialmethod(set_up, 7)])
+async def test_a_wrapped_prepare_that_needs_no_argument_gets_none(prepare):
+    op = type("Last", (), {"prepare": prepare, "execute": Last.execute})
+    op = opstage.op("demo", "Last", SIGNATURE)(op)
+    async with opstage.open_runtime() as runtime:
+        assert await answer(await runtime.load(model_of(FREE["input"]), ops=[op])) == 7
 
 
 async def test_a_constant_of_another_type_never_reaches_the_op():
