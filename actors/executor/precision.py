@@ -58,10 +58,7 @@ class Tuner:
         self._weights, self._maker, self._abandoned = weights, maker, abandoned
         self._set, self._unsteady = instruction_set(), ""
         self._decodes = bool(options.state and options.state.capacity)
-        # Wherever int8 gains, so do fusing and reading half the bytes. But a decoder's step only
-        # waits for its weights to come from memory, so fusing alone does nothing for it.
-        faster = _core.is_faster("int8", self._set)
-        faster &= not (self._decodes and self._precision == "float32")
+        faster = _core.is_faster("int8", self._set)  # Then fusing gains, and so do fewer bytes.
         self.wanted = False
         if not maker.can_save:
             note = "the tuned kernels are for the CPU, and it has another execution provider"

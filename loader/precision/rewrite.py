@@ -18,6 +18,8 @@ from opstage.loader.store.store import WeightLease
 Formats = Mapping[str, str]
 """The format of each product, by its key."""
 
+_LARGE_HEAD = 64
+"""With smaller heads, rounding to integers costs attention more than it saves."""
 _STEPS = split_fused, split_attention, join_rms_norms, fuse_attention, find_products, grow
 
 
@@ -41,6 +43,12 @@ class Rewrite:
             for step in _STEPS:
                 step(net)
         self.products = {p.key: p for node in self._nodes() for p in node.products}
+        self._large_heads = {
+            node
+            for net in self.net.nets()
+            for node in net.find(LINEAR, ATTENTION)
+            if "heads" in node.attributes and _head_size(net, node) >= _LARGE_HEAD
+        }
 
     def pack(self, product: Product, form: str) -> TensorProto:
         """It is packed only once. `ValueError` if the format cannot hold it."""
@@ -55,16 +63,16 @@ class Rewrite:
 
     def model(self, formats: Formats) -> ModelProto:
         packs = {key: self.pack(self.products[key], form) for key, form in formats.items()}
-        attention = _attention_format(formats)
 
         def finish(node: Node) -> NodeProto:
             inputs, attributes = list(node.inputs), dict(node.attributes)
             for index, product in enumerate(node.products, FIRST):
                 inputs[index] = packs[product.key].name
             if node.op == ATTENTION:
-                attributes |= {"format": attention, "instruction_set": self._instruction_set}
+                attributes["format"] = self._attention(node, formats)
+                attributes["instruction_set"] = self._instruction_set
             elif "heads" in attributes:
-                attributes["attention"] = attention
+                attributes["attention"] = self._attention(node, formats)
             while not inputs[-1]:
                 inputs.pop()
             return helper.make_node(
@@ -85,9 +93,7 @@ class Rewrite:
             if isinstance(what, Product):
                 counts[f"linear {formats[what.key]}"] += count
             else:
-                counts[f"attention {_attention_format(formats)}" if what == ATTENTION else ""] += (
-                    count
-                )
+                counts[f"attention {self._attention(what, formats)}" if what else ""] += count
         return {
             name: count / counts.total() for name, count in counts.most_common() if name and count
         }
@@ -111,6 +117,12 @@ class Rewrite:
     def _nodes(self) -> Iterator[Node]:
         return (node for net in self.net.nets() for node in net.find(LINEAR))
 
+    def _attention(self, node: Node, formats: Formats) -> str:
+        integers = any(form.startswith("int8") for form in formats.values())
+        return "int16" if integers and node in self._large_heads else "float32"
 
-def _attention_format(formats: Formats) -> str:
-    return "int16" if any(form.startswith("int8") for form in formats.values()) else "float32"
+
+def _head_size(net: Net, node: Node) -> int:
+    shape = net.shape(node.outputs[0]) or (0,)
+    width = node.products[0].columns // 3 if node.products else shape[-1]
+    return int(width // node.attributes["heads"]) if isinstance(width, int) else 0

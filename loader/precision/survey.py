@@ -116,8 +116,8 @@ def unsteady_op(top: Net) -> str:
     return ""
 
 
-def arithmetic(top: Net) -> Iterator[tuple[Product | str, int]]:
-    """The multiplications of each product, each attention and each other op that has many."""
+def arithmetic(top: Net) -> Iterator[tuple[Product | Node | None, int]]:
+    """The multiplications of each product, of each node's attention, and of what is not ours."""
     for net in top.nets():
         for node in net.nodes:
             first, second = (net.shape(node.input(index)) for index in (0, 1))
@@ -127,11 +127,11 @@ def arithmetic(top: Net) -> Iterator[tuple[Product | str, int]]:
                 rows = elements(first[:-1])
                 yield from ((p, rows * p.depth * p.columns) for p in node.products)
                 if "heads" in node.attributes:
-                    yield ATTENTION, rows * elements(first[1:2]) * node.products[0].columns * 2 // 3
+                    yield node, rows * elements(first[1:2]) * node.products[0].columns * 2 // 3
             elif node.op == ATTENTION and result:
-                yield ATTENTION, 2 * elements(result) * elements((second or result)[1:2])
+                yield node, 2 * elements(result) * elements((second or result)[1:2])
             elif result:
-                yield node.op, elements(result) * _depth(node, first or (), second or ())
+                yield None, elements(result) * _depth(node, first or (), second or ())
 
 
 def _depth(node: Node, first: Shape, second: Shape) -> int:

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import opstage
+from bench.load import BATCHING, traffic
 from opstage import _core, cli
 from opstage.device.precision.choice import FORCING
 from opstage.serving.config import read_config
@@ -255,8 +256,6 @@ async def test_products_are_checked_one_by_one_if_no_inputs_can_be_made_up(runti
 
 @pytest.mark.slow
 async def test_minilm_in_int8_is_close_to_float32_and_the_same_in_any_batch(runtime):
-    from bench.load import BATCHING, traffic
-
     requests = traffic(24, 0, 0)
     plain = await runtime.load(minilm())
     model = await runtime.load(minilm(), precision="int8", batching=BATCHING)
