@@ -12,6 +12,7 @@ from tests.project.pages import run_page
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RUNNABLE = [page for page in PAGES if any(block.runs for block in snippets.blocks(page))]
+RUNNABLE.remove(ROOT / "docs/tutorial.md")  # .ci/test_release.py runs it, from the built wheel.
 
 
 @pytest.mark.slow  # They download and compile, and once in CI is enough.
