@@ -129,11 +129,12 @@ async def test_a_whole_block_is_near_its_steps(runtime, kind, gated):
         post_norm=kind,
         pre_epsilon=0.25,
     )
-    random, rms = np.random.default_rng(7), kind == "rms"
-    for index, (instructions, format) in enumerate(EVERY_PATH * 2):
+    rms = kind == "rms"
+    for index, (instructions, format) in itertools.product(range(3), EVERY_PATH):
+        random = np.random.default_rng(index)  # The same cases, whichever sets the CPU has.
         rows, k, hidden, n = random.integers((1, 2, 20, 20), (40, 90, 90, 90))
         x = normal(random, 3, rows, k) + 1
-        residual = normal(random, *[(3, rows, n), (1, rows, n), (n,)][index % 3])
+        residual = normal(random, *[(3, rows, n), (1, rows, n), (n,)][index])
         w, w2 = weights(random, k, hidden * (1 + gated)), weights(random, hidden, n)
         bias, bias2 = normal(random, w.shape[1]), normal(random, n)
         pre, post = (random.uniform(0.2, 0.8, (2, size)).astype(np.float32) for size in (k, n))
