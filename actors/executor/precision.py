@@ -58,13 +58,12 @@ class Tuner:
         self._weights, self._maker, self._abandoned = weights, maker, abandoned
         self._set, self._unsteady = instruction_set(), ""
         self._decodes = bool(options.state and options.state.capacity)
-        faster = _core.is_faster("int8", self._set)  # Then fusing gains, and so do fewer bytes.
         self.wanted = False
         if not maker.can_save:
             note = "the tuned kernels are for the CPU, and it has another execution provider"
         elif not readable:
             note = "the .ort format cannot be edited; use the .onnx that it was made from"
-        elif not (faster or is_forced()):
+        elif self._set == "portable" and not is_forced():
             note = f"the {self._set} kernels would be slower on this CPU in {self._precision}"
         else:
             self.wanted, note = True, "ONNX Runtime cannot save its optimised graph"

@@ -55,11 +55,6 @@ const InstructionSet& instruction_set(std::string_view name) {
                               "'; use one of " + offered);
 }
 
-bool is_faster(Format format, std::string_view set) {
-  if (format == Format::bf16) return set == "avx512_bf16";
-  return format != Format::float32 && set != "portable";
-}
-
 size_t choose(std::string_view what, std::string_view name,
               std::initializer_list<std::string_view> names) {
   const auto found = std::find(names.begin(), names.end(), name);

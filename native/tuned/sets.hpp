@@ -19,8 +19,6 @@ struct InstructionSet {
 std::span<const InstructionSet> instruction_sets();
 // An empty name is the best. Throws std::invalid_argument for a set that cannot run here.
 const InstructionSet& instruction_set(std::string_view name);
-// Whether it multiplies many rows faster than ONNX Runtime does in float32.
-bool is_faster(Format format, std::string_view set);
 
 // The place of `name` among `names`. Throws std::invalid_argument if it has none.
 size_t choose(std::string_view what, std::string_view name,

@@ -466,9 +466,6 @@ PACKING_VERSION: int
 def instruction_sets() -> list[str]:
     """Those that this CPU runs, best first."""
 
-def is_faster(format: str, instruction_set: str) -> bool:
-    """Whether it multiplies many rows faster than ONNX Runtime does in float32."""
-
 def pack_weight(
     weight: _Array,
     format: str,

@@ -39,11 +39,6 @@ def test_equal_weights_pack_to_equal_bytes_of_their_formats_size(instructions):
         assert 1 < packed.nbytes / (size * weight.size) < 1.35
 
 
-def test_only_fewer_instructions_count_as_faster():
-    assert _core.is_faster("int8", "avx2") and _core.is_faster("bf16", "avx512_bf16")
-    assert not _core.is_faster("bf16", "avx512_vnni") and not _core.is_faster("int8", "portable")
-
-
 @each_set
 def test_every_product_can_be_timed(instructions):
     assert all(_core.product_rate(f, instructions, 7, 20, 30, 0) > 0 for f in FORMATS)

@@ -65,12 +65,6 @@ void bind_tuned(nb::module_& module) {
     }
     return names;
   });
-  module.def(
-      "is_faster",
-      [](const std::string& format, const std::string& set) {
-        return tuned::is_faster(tuned::format_named(format), set);
-      },
-      "format"_a, "instruction_set"_a);
   module.def("pack_weight", pack_weight, "weight"_a, "format"_a, "instruction_set"_a,
              "bias"_a.none() = nb::none(), "gated"_a = false, "smooth"_a.none() = nb::none());
   module.def("product_rate", product_rate, "format"_a, "instruction_set"_a, "rows"_a, "k"_a, "n"_a,
