@@ -268,4 +268,5 @@ async def test_a_loaded_model_does_not_depend_on_its_files(
             async with anyio.create_task_group() as group:
                 for _ in range(4):
                     group.start_soon(ask)
-        assert not list(tmp_path.iterdir()), "the private copy has a name"
+        await model.unload()
+        assert not list(tmp_path.iterdir()), "the copy for a swap outlasts the model"
