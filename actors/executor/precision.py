@@ -26,7 +26,9 @@ from opstage.device.stats import PrecisionStatus
 from opstage.errors import ClosedError
 from opstage.loader.graph.program import PLACEHOLDER, lend
 from opstage.loader.graph.shapes import read_signature
+from opstage.loader.graph.traverse import walk
 from opstage.loader.precision import survey
+from opstage.loader.precision.net import TUNED
 from opstage.loader.precision.rewrite import Formats, Rewrite
 from opstage.loader.proof.verdict import Verdict
 from opstage.loader.store.store import WeightLease
@@ -71,6 +73,8 @@ class Tuner:
 
     def edit(self, model: ModelProto) -> ModelProto:
         try:
+            if any(node.domain == TUNED for _, node in walk(model.graph.node)):
+                raise _Declined(f"it has {TUNED} ops already; use the model that it was made from")
             return self._tune(Rewrite(model, self._weights, self._set))
         except _Declined as declined:
             self.status = PrecisionStatus(self._precision, note=str(declined))
@@ -132,7 +136,7 @@ class Tuner:
             if obstacle and (cases or not outputs):
                 why = f"they follow op {obstacle}"
             elif cases or self._options.warmup:
-                why = "no output of numbers shows their error"
+                why = "the check may not take their branch, or no output shows their error"
             note = f"{len(alone)} of {len(formats)} products were checked only one by one: {why}"
         self._unsteady = survey.unsteady_op(rewrite.net)
         self.status = PrecisionStatus(

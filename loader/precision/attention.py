@@ -114,8 +114,11 @@ def _fuse(net: Net, softmax: Node) -> None:
         return
     mask = ""
     for node, name in scores.masks:
-        more = other_input(node, name) if node.op == "Add" else _as_added(net, node, name)
-        mask = net.add("Add", more, mask) if mask else more
+        if mask or node.op == "Where":  # It does to the mask so far what it did to the scores.
+            mask = mask or net.constant(np.zeros((), np.float32))
+            mask = net.add(node.op, *(mask if each == name else each for each in node.inputs))
+        else:
+            mask = other_input(node, name)
     inputs = [_with_heads_joined(net, operand) for operand in (q, k, v)]
     result = end if len(net.shape(end) or ()) == 3 else net.new_name()
     attributes = {"heads": h, "scale": scale, "zero_if_all_masked": int(mixing.zeros)}
@@ -253,8 +256,3 @@ def _end(net: Net, mixing: Node, sizes: _Sizes) -> str | None:
         if layout in (sizes.layout("b", "s", "hd"), sizes.layout("bs", "hd")):
             return name
     return None
-
-
-def _as_added(net: Net, where: Node, scores: str) -> str:
-    zero = net.constant(np.zeros((), np.float32))
-    return net.add("Where", *(zero if name == scores else name for name in where.inputs))

@@ -5,6 +5,7 @@ from onnx import TensorProto
 
 from opstage.loader.precision.net import ATTENTION, Net, Node
 from opstage.loader.precision.spellings import MICROSOFT
+from opstage.loader.proof.dims import Dim
 
 _UNSUPPORTED = "unidirectional", "do_rotary", "past_present_share_buffer"
 _RANGE_OPSET = 11
@@ -12,7 +13,7 @@ _RANGE_OPSET = 11
 
 def split_attention(net: Net) -> None:
     """It becomes a product, a split and the tuned attention, which later steps join again."""
-    masks: dict[tuple[str, float], str] = {}
+    masks: dict[tuple[str, float, Dim], str] = {}
     for node in net.find(f"{MICROSOFT}Attention"):
         (x, weight, bias, mask), attributes = map(node.input, range(4)), node.attributes
         shape, tensor = net.shape(x) or (), net.tensor(weight)
@@ -23,9 +24,9 @@ def split_attention(net: Net) -> None:
             continue
         if mask and net.shape(mask) not in (shape[:1], shape[:2]):
             continue
-        key = mask, attributes.get("mask_filter_value", -10000.0)
+        key = mask, attributes.get("mask_filter_value", -10000.0), shape[1]
         if mask and key not in masks:
-            masks[key] = _as_added(net, x, *key)
+            masks[key] = _as_added(net, x, *key[:2])
         joined = net.add("MatMul", x, weight)
         joined = net.add("Add", joined, bias) if bias else joined
         thirds = [net.new_name() for _ in "qkv"]

@@ -162,6 +162,7 @@ def _heads(net: Net, node: Node) -> None:
         attention, three = step, list(filter(None, (_bare(net, name) for name in step.inputs[:3])))
         if len(three) < 3 or not _are_alike(*three):
             return
+        node = three[0]  # The one that led here may make the mask.
         parts = tuple(part for each in three for part in each.products[0].parts)
     mask = {MASK: attention.inputs[3]}
     _grown(net, node, attention.outputs, mask, (Product(parts),), **attention.attributes)

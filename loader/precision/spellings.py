@@ -38,7 +38,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     f"{MICROSOFT}Gelu": _ACTIVATIONS["gelu"],
     f"{MICROSOFT}FastGelu": _ACTIVATIONS["gelu_tanh"],
 }
-_SAMPLES = np.concatenate([np.linspace(-8, 8, 65), [-1e4, -50, 50, 1e4]])
+_SIZES = np.concatenate([np.geomspace(1e-12, 1e12, 97), np.linspace(0.25, 8, 32)])
+_SAMPLES = np.concatenate([-_SIZES, [0], _SIZES])
 _MOST_NODES = 12
 """In one activation."""
 
@@ -104,7 +105,7 @@ def find_activation(net: Net, x: str) -> tuple[dict[str, Any], str] | None:
         members.append(node)
         closed = all(n not in net.outputs and {*net.readers(n)} <= {*members} for n in values)
         for name, function in _ACTIVATIONS.items() if closed else ():
-            if np.allclose(result, function(_SAMPLES), rtol=1e-6, atol=1e-6):
+            if (abs(result - function(_SAMPLES)) <= 1e-6 * abs(_SAMPLES)).all():
                 quick = {"activation": "silu", "alpha": _QUICK}
                 return quick if name == "quick_gelu" else {"activation": name}, node.outputs[0]
         values[node.outputs[0]] = result

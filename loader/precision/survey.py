@@ -1,6 +1,6 @@
 """What the check and the report need to know of a rewritten graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from onnx import ModelProto
@@ -32,7 +32,7 @@ class Reach(NamedTuple):
     outputs: list[str]
     """The model's own, and the values at which the check has to stop."""
     beyond: set[str]
-    """The keys of the products that it does not reach."""
+    """The keys of the products that it may not reach."""
     obstacle: str
     taps: dict[str, str]
     """The input of each product that it reaches outside any subgraph."""
@@ -47,6 +47,7 @@ def reach(net: Net) -> Reach:
     outputs = [n for n in dict.fromkeys(ends) if net.maker(n) in fed and not n.startswith(TUNED)]
     seen = _upstream(net, filter(None, map(net.maker, outputs)))
     beyond = {p.key for n in net.nodes if n not in seen for m in _within(n) for p in m.products}
+    beyond |= _keys(net.nodes, set.union) - _keys(net.nodes, set.intersection)
     taps = {p.key: p.parts[0].x for node in net.nodes if node in seen for p in node.products}
     first = next((m for node in obstacles for m in _within(node) if _is_obstacle(m)), None)
     return Reach(outputs, beyond, first.name.rsplit(".", 1)[0] if first else "", taps)
@@ -152,6 +153,16 @@ def _is_obstacle(node: Node) -> bool:
 def _within(node: Node) -> Iterator[Node]:
     yield node
     yield from (inner for body in node.bodies for net in body.nets() for inner in net.nodes)
+
+
+def _keys(nodes: Iterable[Node], merge: Callable[..., set[str]]) -> set[str]:
+    """Those of their products. `merge` joins what the branches of one node have."""
+    found = set()
+    for node in nodes:
+        found |= {product.key for product in node.products}
+        if node.bodies:
+            found |= merge(*(_keys(body.nodes, merge) for body in node.bodies))
+    return found
 
 
 def _downstream(net: Net, nodes: Iterable[Node]) -> set[Node]:

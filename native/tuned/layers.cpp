@@ -43,7 +43,7 @@ template <class Work>
 void gather(Host& host, size_t threads, Work work) {
   Team team{threads};
   auto join = [&](size_t thread) {
-    Member member(threads > 1 ? &team : nullptr);
+    Member member(host.stop, threads > 1 ? &team : nullptr);
     work(member, thread);
   };
   threads > 1 ? host.spread(threads, std::ref(join)) : join(0);
@@ -94,7 +94,8 @@ void attend(const Attention& attention, Member& member, char* shared, char* own)
     return member.share(attention.sequences * heads, [&](size_t task) {
       const Head head = head_at(attention, task / heads, task % heads, own);
       kernels.pack_head(head, spare);
-      for (size_t block = 0; block < blocks; ++block) attend_block(head, block);
+      for (size_t block = 0; block < blocks && !member.stopped(); ++block)
+        attend_block(head, block);
     });
   }
   for (size_t sequence = 0; sequence < attention.sequences; ++sequence) {
@@ -246,7 +247,7 @@ void run(const Linear& linear, Host& host) {
     char* mine = scratch + shared + thread * own;
     if (together) return block.run(member, 0, rows, scratch, mine);
     member.share(pieces(linear.rows, rows), [&](size_t i) {
-      Member alone;
+      Member alone(host.stop);
       block.run(alone, i * rows, std::min(rows, linear.rows - i * rows), mine + block.own.size,
                 mine);
     });

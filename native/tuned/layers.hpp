@@ -1,6 +1,7 @@
 // Whole ops: how each is cut into tasks for the kernels, and shared among threads.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <optional>
 
@@ -17,6 +18,8 @@ class Host {
   virtual void spread(size_t count, const std::function<void(size_t)>& work) = 0;
 
   size_t threads = 1;
+  // Or null. Once it is true, the op ends early and leaves its results unfinished.
+  const std::atomic<bool>* stop = nullptr;
 
  protected:
   ~Host() = default;

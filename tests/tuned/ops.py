@@ -27,8 +27,8 @@ ACTIVATIONS = {
 }
 
 
-async def load(runtime, op, inputs, outputs="y", **attributes):
-    """A function that runs one node. Packed weights are inputs too, so it serves any shape."""
+def one_node(op, inputs, outputs="y", **attributes):
+    """A model. Packed weights are inputs too, so it serves any shape."""
     inputs, outputs = inputs.split(), outputs.split()
     slots = [name if name in inputs else "" for name in INPUTS[op]]
     types = dict.fromkeys(("w", "w2"), TensorProto.UINT8)
@@ -41,8 +41,13 @@ async def load(runtime, op, inputs, outputs="y", **attributes):
         ),
     )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("opstage.tuned", 1)]
-    proto = helper.make_model(graph, ir_version=10, opset_imports=opsets)
-    model = await runtime.load(proto.SerializeToString())
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
+
+
+async def load(runtime, op, inputs, outputs="y", **attributes):
+    """A function that runs one node."""
+    model = await runtime.load(one_node(op, inputs, outputs, **attributes))
+    inputs, outputs = inputs.split(), outputs.split()
 
     async def run(*values):
         answer = await model.run(dict(zip(inputs, values, strict=True)))

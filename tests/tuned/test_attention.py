@@ -1,5 +1,8 @@
 """Attention, alone and between two products, on each instruction set that this CPU has."""
 
+from functools import partial
+
+import anyio
 import numpy as np
 import pytest
 
@@ -14,6 +17,7 @@ from tests.tuned.ops import (
     each_set,
     load,
     normal,
+    one_node,
     weights,
 )
 
@@ -114,6 +118,32 @@ async def test_attention_can_end_the_op(runtime):
     packed = pack_weight(w, "float32", SETS[0])
     assert_close(await run(x, packed), attention(*np.split(x @ w, 3, 2), 0, 3)[0], 1e-5)
     assert (await run(x[:, :0], packed)).shape == (9, 0, 15)
+
+
+async def test_a_cancelled_request_stops_inside_the_op():
+    """Attention keeps no matrix of scores, so no memory limit stops one that is very long."""
+    queries, keys = np.ones((1, 1 << 22, 1), np.float32), np.ones((1, 1 << 16, 1), np.float32)
+    answer = np.zeros_like(queries)
+    async with opstage.open_runtime(threads=1) as runtime:
+        model = await runtime.load(one_node("Attention", "q k v", heads=1))
+        async with anyio.create_task_group() as group:
+            inputs = {"q": queries, "k": keys, "v": keys}
+            group.start_soon(partial(model.run, inputs, into={"y": answer}))
+            with anyio.fail_after(20):
+                while not (await model.memory_stats()).allocated_bytes:  # It is the op's scratch.
+                    await anyio.sleep(0.002)
+            group.cancel_scope.cancel()
+        assert (await model.run(dict.fromkeys("qkv", keys[:, :1])))["y"] == pytest.approx(1)
+    assert not answer[0, -1, 0]
+
+
+async def test_an_op_that_is_refused_memory_does_no_work(runtime):
+    model = await runtime.load(one_node("Attention", "q k v", heads=1), memory_limit=1 << 16)
+    x = np.ones((1, 2048, 1), np.float32)
+    answer = np.zeros_like(x)
+    with pytest.raises(opstage.OutOfMemoryError, match="memory_limit"):
+        await model.run(dict.fromkeys("qkv", x), into={"y": answer})
+    assert not answer.any()
 
 
 async def test_what_does_not_fit_is_refused_by_name(runtime):

@@ -191,5 +191,13 @@ async def test_what_does_not_fit_is_refused_by_name(runtime):
     ]:
         with pytest.raises(opstage.RunError, match=message):
             await run(*values)
+    for inputs, outputs, message in [
+        ("x w pre_bias", "y", "bias needs a scale"),
+        ("x w mask", "y", "need the attribute 'heads'"),
+        ("x w", "y p", "need the attribute 'heads'"),
+    ]:
+        run = await load(runtime, "Linear", inputs, outputs)
+        with pytest.raises(opstage.RunError, match=message):
+            await run(*(x, w, scale)[: len(inputs.split())])
     with pytest.raises(opstage.LoadError, match="no activation 'swish'; use one of none, relu"):
         await load(runtime, "Linear", "x w", activation="swish")

@@ -99,6 +99,7 @@ class Call final : public tuned::Host {
   explicit Call(OrtKernelContext* context) : context_(context) {
     static const size_t cpus = std::max(1u, std::thread::hardware_concurrency());
     threads = Job::current ? std::max<size_t>(1, Job::current->threads) : cpus;
+    if (Job::current) stop = &Job::current->cancelled;
   }
   ~Call() {
     if (scratch_) host_allocator().Free(&host_allocator(), scratch_);
@@ -116,9 +117,11 @@ class Call final : public tuned::Host {
         true, {shape, rank}, get<void*>(api.GetTensorMutableData, const_cast<OrtValue*>(value))};
   }
 
+  size_t outputs() const { return get<size_t>(api.KernelContext_GetOutputCount, context_); }
+
   // Null if the node leaves it out.
   float* output(size_t index, std::span<const int64_t> shape) const {
-    if (index >= get<size_t>(api.KernelContext_GetOutputCount, context_)) return nullptr;
+    if (index >= outputs()) return nullptr;
     auto* value =
         get<OrtValue*>(api.KernelContext_GetOutput, context_, index, shape.data(), shape.size());
     return value ? static_cast<float*>(get<void*>(api.GetTensorMutableData, value)) : nullptr;
@@ -127,6 +130,8 @@ class Call final : public tuned::Host {
   char* scratch(size_t size) override {
     scratch_ =
         host_allocator().Alloc(&host_allocator(), size + 64);  // A plug-in may align to less.
+    // A wide run is lent what it was refused, and would fail only when the work was done.
+    if (Job::current && Job::current->refusal) throw *Job::current->refusal;
     return reinterpret_cast<char*>(tuned::padded(uintptr_t(scratch_), 64));
   }
 
@@ -164,6 +169,7 @@ tuned::Norm norm_of(tuned::Norm norm, const Tensor& scale, const Tensor& bias, s
       misfit("a norm's scale or bias", *each, "have " + std::to_string(size) + " elements");
     }
   }
+  if (bias.given && !scale.given) throw Error("a norm's bias needs a scale");
   norm.scale = scale.floats(), norm.bias = bias.floats();
   return norm;
 }
@@ -231,6 +237,8 @@ void linear(const Settings& settings, Call& call) {
     if (width % 3) throw Error("attention needs a weight with three equal parts");
     op.attention = attention_of(settings, call, call.input(kMask), x, x.shape[1], width /= 3);
     op.attention->kernels = op.weight.kernels;
+  } else if (call.input(kMask).given || call.outputs() > 1) {
+    throw Error("a mask and a second output need the attribute 'heads'");
   }
   if (second.given) {
     op.second = weight_of(second);
@@ -305,6 +313,7 @@ const OrtCustomOp kOp{
       try {
         Call call(context);
         (kLinear ? linear : attention)(*static_cast<const Settings*>(settings), call);
+        if (call.stop && *call.stop) throw cancellation();
         return nullptr;
       } catch (...) {
         return failure();

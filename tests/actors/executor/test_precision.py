@@ -112,6 +112,30 @@ async def test_the_warm_up_shows_outliers_that_made_up_inputs_lack(runtime):
         assert true < 0.11
 
 
+async def test_products_in_a_branch_that_the_check_may_not_take_are_checked_too(runtime):
+    text = block(
+        """y = If(flag) <
+            then_branch = a () => (float[b, s, 32] t) { t = MatMul(x, both_32x32) },
+            else_branch = b () => (float[b, s, 32] e)
+                { h = MatMul(x, one_32x32) e = MatMul(h, both_32x32) }>""",
+        ", bool flag",
+    )
+    found, true = await loaded(runtime, weighted(text), X | {"flag": np.array(False)})
+    assert sorted(found.kernels) == ["linear int8", "linear int8_wide"]
+    assert found.note.startswith("1 of 2 products were checked only one by one")
+    assert true < 0.03
+
+
+async def test_a_model_that_has_tuned_ops_already_runs_as_it_is(runtime):
+    packed = _core.pack_weight(noise(32, 32), "int8", "portable")
+    text = block("h = opstage.tuned.Linear(x, packed) y = MatMul(h, w_32x32)")
+    model = weighted(text, packed=packed)
+    model.opset_import.add(domain="opstage.tuned", version=1)
+    found, true = await loaded(runtime, model)
+    assert found.share == 0 and true < 1e-6
+    assert "has opstage.tuned ops already" in found.note
+
+
 async def test_a_bad_warm_up_is_reported_as_it_always_is(runtime):
     with pytest.raises(opstage.LoadError, match=r"warm-up 0 .* failed"):
         await runtime.load(PLAIN, precision="int8", warmup={"x": noise(3)})

@@ -30,6 +30,8 @@ INPUTS = {
     "other": noise(2, 7, 32, seed=2),
     "ids": np.arange(10).reshape(2, 5),
     "mask": np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]]),
+    "long": noise(2, 16, 32),
+    "places": noise(16, 32, seed=3),
     "flag": np.array(True),
     "w": noise(32, 32),
 }
@@ -65,6 +67,12 @@ CASES = {
     "nearly gelu": (
         feed_forward("d = Div(h, two) e = Erf(d) f = Add(e, one) g = Mul(half, f) a = Mul(h, g)"),
         "Linear Div Erf Add Mul Mul Linear",
+    ),
+    "relu at all but small numbers": (
+        feed_forward(
+            "d = Div(h, cubic) e = Mul(d, three) f = Mul(e, two) g = Sigmoid(f) a = Mul(h, g)"
+        ),
+        "Linear Div Mul Mul Sigmoid Mul Linear",
     ),
     "a gate": (
         feed_forward("t = Sigmoid(h) g = Mul(h, t) u = MatMul(x, gate_32x64) a = Mul(u, g)"),
@@ -127,6 +135,20 @@ CASES = {
             MASKED,
         ),
         "Unsqueeze Cast Where Linear",
+    ),
+    "two masks that replace the same scores": (
+        attention(
+            "on = Cast<to = 9>(mask) rows = Unsqueeze(on, i_1_3) keys = Unsqueeze(on, i_1_2) "
+            f"a = Where(rows, raw, lowest) scores = Where(keys, a, lowest) {SOFTMAX}",
+            MASKED,
+        ),
+        "Cast Unsqueeze Unsqueeze Where Where Linear",
+    ),
+    "a mask that is a product": (
+        "g (float[b, 16, 32] long, float[16, 32] places) => (float[b, 16, 32] y) "
+        f"{{ x = Neg(long) bias = MatMul(places, w_32x16) {QKV} raw = MatMul(q, k) "
+        f"scores = Add(raw, bias) {SOFTMAX} {JOINED} }}",
+        "Neg Linear Linear",
     ),
     "queries that may see nothing": (
         attention(
@@ -196,6 +218,15 @@ CASES = {
     "ONNX Runtime's attention, with lengths": (
         block(f"n = ReduceSum<keepdims = 0>(mask, i_1) m = Cast<to = 6>(n) {FUSED}", MASKED),
         "ReduceSum Cast Cast Reshape Shape Gather Range Less Where Linear",
+    ),
+    "ONNX Runtime's attention, with one set of lengths for two inputs": (
+        block(
+            f"n = ReduceSum<keepdims = 0>(mask, i_1) m = Cast<to = 6>(n) {FUSED} "
+            + FUSED.replace("y =", "z =").replace("(x,", "(other,"),
+            f"{MASKED}, float[b, t, 32] other",
+            ", float[b, t, 32] z",
+        ),
+        "ReduceSum Cast" + " Cast Reshape Shape Gather Range Less Where Linear" * 2,
     ),
     "branches": (
         block(
