@@ -101,6 +101,7 @@ async def test_a_constructor_that_never_returns_times_out_and_holds_up_nothing()
 
 def footprint():
     gc.collect()
+    opstage._core.trim_heap()  # Or pages that an earlier test freed would count when used again.
     maps = Path("/proc/self/maps").read_text().splitlines()
     return np.array(
         [
