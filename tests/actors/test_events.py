@@ -9,14 +9,15 @@ import opstage
 from opstage import events
 from opstage.actors.events import MAX_UNREAD
 from tests.device import scripts as s
+from tests.loader.libraries.samples import fresh
 from tests.support import NEG
 
 
-async def test_a_life_is_told_in_order_with_what_each_event_is_about():
-    (library,) = s.ops("c")
+async def test_a_life_is_told_in_order_with_what_each_event_is_about(tmp_path):
+    (library := tmp_path / "script.so").write_bytes(fresh(*s.ops("c")))
     digest = hashlib.sha256(library.read_bytes()).hexdigest()
     async with opstage.open_runtime(threads=1) as runtime, runtime.events() as reader:
-        model = await s.load(runtime, name="m", memory_limit=1 << 20)
+        model = await runtime.load(s.graph(None), ops=[library], name="m", memory_limit=1 << 20)
         kept = (await model.run(s.script(s.stream_id(s.MAIN, 0), s.stream_id("a", 1))))["y"]
         with pytest.raises(opstage.OutOfMemoryError):
             await s.play(model, s.workspace(2 << 20))

@@ -104,7 +104,8 @@ async def test_the_deadline_ends_the_wait_and_frees_nothing_until_the_work_ends(
 
     backend = Recording()
     async with opstage.open_runtime(device=backend, threads=1, shutdown_timeout=0.05) as runtime:
-        model, other = await s.load(runtime, destroyed=destroyed), await runtime.load(NEG)
+        model = await runtime.load(s.graph(destroyed), ops=[fresh(*s.ops("c"))])
+        other = await runtime.load(NEG)
         async with runtime.events() as seen:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(call)
@@ -183,10 +184,23 @@ async def test_a_load_that_times_out_has_released_its_leases_when_it_raises(mock
         assert (spy.cancelled, await runtime.libraries()) == (1, [])
 
 
-async def test_one_stuck_model_does_not_keep_the_others_from_ending():
+@pytest.mark.trio_only
+async def test_one_stuck_model_does_not_keep_the_others_from_ending(mock_clock):
+    async def pass_time_only_for_the_stuck(reader):
+        await next_event(reader, events.ModelUnloaded)
+        await anyio.wait_all_tasks_blocked()
+        mock_clock.jump(1)
+        await next_event(reader, events.ModelUnloaded)
+        mock_clock.rate = 1
+
     go, destroyed = s.Flag(), s.Flag()
-    async with AsyncExitStack() as outside, opstage.open_runtime(shutdown_timeout=0.5) as runtime:
-        seen = await outside.enter_async_context(runtime.events())
+    async with (
+        AsyncExitStack() as outside,
+        anyio.create_task_group() as tasks,
+        opstage.open_runtime(shutdown_timeout=0.5) as runtime,
+    ):
+        seen, paced = [await outside.enter_async_context(runtime.events()) for _ in range(2)]
+        tasks.start_soon(pass_time_only_for_the_stuck, paced)
         _, stuck, _ = [await s.load(runtime, destroyed=destroyed, name=name) for name in "abc"]
         await s.play(stuck, s.background("a", s.hold(go)))
     ends = events.ModelUnloaded, events.ModelQuarantined
@@ -248,7 +262,7 @@ async def test_an_op_whose_finalizer_raises_does_not_stop_the_shutdown(monkeypat
     ignored = []
     monkeypatch.setattr("sys.unraisablehook", lambda report: ignored.append(str(report.exc_value)))
     async with opstage.open_runtime() as runtime:
-        await (await runtime.load(one_op(), ops=[Sulks, *s.ops("c")])).unload()
+        await (await runtime.load(one_op(), ops=[Sulks, fresh(*s.ops("c"))])).unload()
         assert (ignored, await runtime.libraries()) == (["no"], [])
 
 

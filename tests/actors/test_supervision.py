@@ -75,17 +75,17 @@ async def test_models_carry_on_when_a_shared_actor_is_restarted(actor):
 
 @pytest.mark.parametrize("actor", ["loader", "device"])
 async def test_nobody_hangs_when_a_shared_actor_is_past_its_budget(actor):
-    spy = Spy(held=True)
+    spy, library = Spy(held=True), scale_library()
     with anyio.fail_after(20):
         async with opstage.open_runtime(threads=1) as runtime:
-            model = await runtime.load(ROWS, ops=[spy.op, scale_library()])
+            model = await runtime.load(ROWS, ops=[spy.op, library])
             async with open_crowd(spy) as crowd:
                 calls = [await crowd.start(model.run, row(n)) for n in range(3)]
                 await spy.entered()
                 for _ in range(MAX_RESTARTS + 1):
                     getattr(runtime._services, actor).tell(Bug())
                 with pytest.raises(opstage.ClosedError, match="too many restarts"):
-                    await runtime.load(one_op(), ops=[scale_library()])
+                    await runtime.load(one_op(), ops=[library])
                 assert "too many restarts" in runtime.why_not_ready
     assert [value_of(call.outcome) for call in calls] == [0, 1, 2]
     assert (runtime.ready, model.ready) == (False, False)

@@ -53,6 +53,8 @@ async def test_100_swaps_under_64_callers_lose_nothing_and_mix_nothing(batched):
                 group.start_soon(caller, number)
             for version in range(2, 102):
                 await model.swap(source(version), ops=[libraries[version % 2]])
+                if version % 3:  # The other swaps follow one another at once.
+                    await until(lambda version=version: version in versions)
             swapping = False
         for other in held:
             await other.unload()

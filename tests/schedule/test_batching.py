@@ -2,12 +2,14 @@ import gc
 import logging
 import random
 import weakref
+from contextlib import asynccontextmanager
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opstage
+from opstage.actors.executor.messages import Drain
 from tests.crowd import (
     POISON,
     ROWS,
@@ -32,6 +34,18 @@ def ramp(*shape, start=1):
 
 async def spied(runtime, source, spy, max_size=32, **options):
     return await runtime.load(source, ops=[spy.op], batching=batching(max_size, **options))
+
+
+@asynccontextmanager
+async def paused_crowd(runtime):
+    """Nothing runs until the block ends, so all its calls meet in the queue."""
+    scheduler = runtime._services.device._scheduler
+    async with open_crowd() as crowd:
+        scheduler.pause()
+        try:
+            yield crowd
+        finally:
+            scheduler.resume()
 
 
 async def test_a_lone_request_runs_as_it_came():
@@ -183,10 +197,11 @@ async def test_requests_that_cannot_be_joined_run_as_they_came():
     requests += [{"a": ramp(1, 2), "b": ramp(1, 2)}] * 3
     async with opstage.open_runtime(threads=1) as runtime:
         model = await runtime.load(source, batching=batching(3))
-        answers = await together(model, requests)
+        async with paused_crowd(runtime) as crowd:
+            calls = [await crowd.start(model.run, request) for request in requests]
         assert (await model.stats()).batch_sizes[3] == 1
-    for request, answer in zip(requests, answers, strict=True):
-        assert_array_equal(answer["y"], request["a"] + request["b"], strict=True)
+    for request, call in zip(requests, calls, strict=True):
+        assert_array_equal(call.outcome["y"], request["a"] + request["b"], strict=True)
 
 
 async def test_inputs_that_disagree_on_a_named_dimension_are_refused():
@@ -256,11 +271,11 @@ async def test_each_request_gets_the_outputs_that_it_picked_where_it_wants_them(
     own, wrong, long = ramp(1, 3), np.zeros((1, 4), "f"), np.zeros((9, 2), "f")
     async with opstage.open_runtime(threads=1) as runtime:
         model = await runtime.load(source, batching=batching(4, pad="s"))
-        async with open_crowd() as crowd:
-            picked = crowd.start_soon(model.run, row(1, length=4), outputs=["z"])
-            plain = crowd.start_soon(model.run, row(2, length=4))
-            in_place = crowd.start_soon(model.run, {"x": own}, into={"y": own})
-            misfit = crowd.start_soon(model.run, row(3, length=3), into={"y": wrong})
+        async with paused_crowd(runtime) as crowd:
+            picked = await crowd.start(model.run, row(1, length=4), outputs=["z"])
+            plain = await crowd.start(model.run, row(2, length=4))
+            in_place = await crowd.start(model.run, {"x": own}, into={"y": own})
+            misfit = await crowd.start(model.run, row(3, length=3), into={"y": wrong})
         assert 3 in (await model.stats()).batch_sizes
         split = await model.run({"x": ramp(9, 2)}, into={"y": long})
         with pytest.raises(opstage.InvalidInputError, match=r"into.*shape"):
@@ -337,6 +352,7 @@ async def test_any_mix_of_shapes_failures_and_cancellations_gets_the_solo_answer
                 calls[crowd.start_soon(model.run, {"x": x})] = x
                 if rng.random() < 0.1:
                     await rng.choice(list(calls)[-20:]).cancel()
+        await model._executor.ask(Drain())  # A cancelled request's run may outlast its caller.
         stats = await model.stats()
     for call, x in calls.items():
         if call.outcome is None:

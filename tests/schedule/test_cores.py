@@ -1,6 +1,9 @@
 import os
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import anyio
 import numpy as np
@@ -8,7 +11,7 @@ import pytest
 
 import opstage
 from tests.crowd import ROWS, Spy, batching, open_crowd, queued, row, together, value_of
-from tests.support import NEG, X, build, model_of, one_op
+from tests.support import NEG, X, build, model_of, one_op, until
 
 pytestmark = pytest.mark.usefixtures("past_trial")
 
@@ -115,9 +118,7 @@ async def test_a_flooded_model_does_not_starve_a_quiet_one(batched):
         assert value_of(await call.wait()) == 2
 
 
-@pytest.mark.slow
-@pytest.mark.trio_only
-async def test_500_idle_models_hold_no_threads_and_use_no_cpu():
+async def leave_500_models_idle():
     def threads():
         return len(os.listdir("/proc/self/task"))
 
@@ -127,7 +128,15 @@ async def test_500_idle_models_hold_no_threads_and_use_no_cpu():
             model = await runtime.load(NEGATE, batching=batching() if n % 2 else None)
             assert np.all((await model.run(row(n)))["y"] == -n)
         await anyio.sleep(0.2)
-        assert threads() <= before + 4
+        await until(lambda: threads() <= before + 4)
         start = time.process_time()
         await anyio.sleep(1)
-        assert time.process_time() - start < 0.01
+        assert (used := time.process_time() - start) < 0.01, used
+
+
+@pytest.mark.slow
+@pytest.mark.trio_only
+def test_500_idle_models_hold_no_threads_and_use_no_cpu():
+    """In a process of its own, where no thread that another test left can count."""
+    code = "import trio, tests.schedule.test_cores as t; trio.run(t.leave_500_models_idle)"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

@@ -102,22 +102,29 @@ async def take_a_while(crowd, model, folder, seconds):
 @pytest.mark.parametrize("how", ["scope", "timeout"])
 async def test_what_cannot_finish_in_time_is_not_started_while_others_wait(isolate, how, tmp_path):
     async def hurried():
-        with anyio.fail_after(0.25 if how == "scope" else None):
-            await do(model, "hold", tmp_path / "late", timeout=0.25 if how == "timeout" else None)
+        timeout = 30 if how == "timeout" else None
+        with anyio.fail_after(30 if how == "scope" else None):
+            await do(model, "hold", tmp_path / "late", *ballast, timeout=timeout)
 
+    ballast = [""] * 10_000  # Cost is taken to grow with size, so this would take minutes.
     (tmp_path / "late").mkdir()
+    (tmp_path / "patient").mkdir()
     async with opstage.open_runtime(threads=1) as runtime, open_crowd() as crowd:
         model = await load_do(runtime, isolate=isolate)
-        await take_a_while(crowd, model, tmp_path / "first", 0.6)
+        await take_a_while(crowd, model, tmp_path / "first", 0.3)
         async with runtime.trace(tmp_path / "trace.json"):
             await held(crowd, model, tmp_path / "second")
             late, patient = (
                 await crowd.start(hurried),
-                await crowd.start(do, model, "hold", tmp_path / "first"),
+                await crowd.start(do, model, "hold", tmp_path / "patient", *ballast),
             )
             await model.stats()  # A worker has seen both once it answers this.
             (tmp_path / "second" / "open").touch()
-            assert isinstance(await late.wait(), TimeoutError)
+            await entered(tmp_path / "patient")
+            assert not late.ended.is_set()
+            await late.cancel()
+            await model.stats()
+            (tmp_path / "patient" / "open").touch()
             await patient.wait()
             stats = await model.stats()
     assert not (tmp_path / "late" / "entered").exists()

@@ -235,7 +235,14 @@ async def test_a_crash_while_loading_is_a_load_error(orders):
 
 @pytest.mark.trio_only
 @pytest.mark.slow
-async def test_a_load_that_is_cut_short_leaves_no_worker_and_no_file(orders, tmp_path, monkeypatch):
+async def test_a_load_that_is_cut_short_leaves_no_worker_and_no_file(
+    orders, tmp_path, monkeypatch, mock_clock
+):
+    async def pass_the_deadline_as_the_worker_starts():
+        await until(lambda: footprint()[1] - before[1])
+        mock_clock.jump(100)
+
+    mock_clock.rate = 1
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     orders.write_text(f"hog {tmp_path}")
@@ -247,8 +254,10 @@ async def test_a_load_that_is_cut_short_leaves_no_worker_and_no_file(orders, tmp
             assert list(temporary.iterdir())
             tasks.cancel_scope.cancel()
         await next_event(events, ModelUnloaded)
-        with pytest.raises(opstage.LoadTimeoutError):
-            await load_do(runtime, Fussy, timeout=0.1)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(pass_the_deadline_as_the_worker_starts)
+            with pytest.raises(opstage.LoadTimeoutError):
+                await load_do(runtime, Fussy, timeout=100)
         await next_event(events, ModelUnloaded)
         assert footprint() == before
     assert not list(temporary.iterdir())

@@ -47,7 +47,7 @@ class Do:
         self.hold(ctx, folder)
         os._exit(int(status))
 
-    def hold(self, ctx, folder):
+    def hold(self, ctx, folder, *ballast):
         """Deaf to cancellation."""
         Path(folder, "entered").touch()
         while not Path(folder, "open").exists():

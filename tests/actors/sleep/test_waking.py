@@ -186,21 +186,29 @@ async def test_threads_descriptors_and_mappings_do_not_grow_with_sleeping_models
         await until(lambda: all(now <= was + 2 for now, was in zip(held(), before, strict=True)))
 
 
-async def test_a_waking_that_hangs_times_out_and_holds_up_neither_others_nor_the_close():
-    valve = Valve()
+@pytest.mark.trio_only
+async def test_a_waking_that_hangs_times_out_and_holds_up_neither_others_nor_the_close(mock_clock):
+    async def pass_the_deadline():
+        await until(lambda: valve.instances == 2)
+        mock_clock.jump(100)
+
+    valve, mock_clock.rate = Valve(), 1
     try:
         async with opstage.open_runtime(shutdown_timeout=0.05) as runtime:
-            model, name = await load_valve(runtime, valve, timeout=1)
-            with pytest.raises(opstage.LoadTimeoutError, match="cannot wake"):
-                await model.run({name: [1.0]})
+            model, name = await load_valve(runtime, valve, timeout=100)
+            async with anyio.create_task_group() as group:
+                group.start_soon(pass_the_deadline)
+                with pytest.raises(opstage.LoadTimeoutError, match="cannot wake"):
+                    await model.run({name: [1.0]})
             await answers(await runtime.load(tenant(1), lazy=True), 1)
             valve.starts.set()
             await model.run({name: [2.0]})
             model, name = await load_valve(runtime, valve)
             before = valve.instances
-            with anyio.move_on_after(0.01):
-                await model.run({name: [3.0]})
-            await until(lambda: valve.instances > before)
+            async with anyio.create_task_group() as group:
+                group.start_soon(model.run, {name: [3.0]})
+                await until(lambda: valve.instances > before)
+                group.cancel_scope.cancel()
     finally:
         valve.starts.set()
     assert valve.seen == [2]
