@@ -47,8 +47,11 @@ def test_the_simulator_sees_misuse(simulator, misuse, fault):
     code = f"""from tests.cuda.gpu import *
 with context():
     s, m = made_by('cuStreamCreate', 1), made_by('cuMemAlloc_v2', 8)
-    pause(s, 500)
+    libc, go = ctypes.CDLL(None), (ctypes.c_int64 * 8)()
+    libc.sem_init(go, 0, 0)
+    cu('cuLaunchHostFunc', s, libc.sem_wait, go)
     {misuse}
+    libc.sem_post(go)
     cu('cuCtxPushCurrent_v2', ORDINAL + 1); cu('cuCtxSynchronize')
 print(*faults())"""
     assert fault in python(simulator, "-c", code)

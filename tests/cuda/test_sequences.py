@@ -37,15 +37,21 @@ class Append:
 
 
 async def crowd(model, step, count=5):
+    """Steps meet by chance, so crowds come until enough have met for the trial to end."""
+
     async def one(number):
         async with model.sequence() as sequence:
             await step(sequence, number)
 
-    async with anyio.create_task_group() as group:
-        for number in range(1, count + 1):
-            group.start_soon(one, number)
-    assert (await model.memory_stats()).allocated_bytes == 0
-    return await model.stats()
+    with anyio.fail_after(60):
+        while True:
+            async with anyio.create_task_group() as group:
+                for number in range(1, count + 1):
+                    group.start_soon(one, number)
+            assert (await model.memory_stats()).allocated_bytes == 0
+            stats = await model.stats()
+            if "trial" not in (stats.batching.state, stats.batching.padding):
+                return stats
 
 
 @pytest.mark.parametrize("isolate", [False, True])

@@ -12,6 +12,7 @@ import opstage
 from bench.memory import attention, step
 from tests.device import scripts as s
 from tests.device.recording import Recording
+from tests.loader.libraries.samples import fresh
 from tests.support import NEG, X, build, minilm, model_of, until
 
 MB = 1 << 20
@@ -184,12 +185,13 @@ async def test_a_kernel_that_passes_the_limit_inside_a_parallel_loop_fails_only_
         await free.run(inputs)
         peak = (await free.memory_stats()).peak_allocated_bytes
         capped = await runtime.load(attention("float16"), memory_limit=peak - 1)
-        for _ in range(20):
+        with anyio.fail_after(60):
             # If the pool's thread takes every head, this one asks for no scratch.
-            with suppress(opstage.OutOfMemoryError):
-                await capped.run(inputs)
-        stats = await capped.memory_stats()
-        assert (stats.num_ooms > 0, stats.allocated_bytes) == (True, 0)
+            while not (await capped.memory_stats()).num_ooms:
+                for _ in range(20):
+                    with suppress(opstage.OutOfMemoryError):
+                        await capped.run(inputs)
+        assert (await capped.memory_stats()).allocated_bytes == 0
         assert (await free.run(inputs))["y"].any()
 
 
@@ -515,9 +517,10 @@ async def test_a_plugin_that_aligns_only_as_malloc_does_still_gives_aligned_memo
         assert (y.ctypes.data % 64, y.tolist()) == (0, (-X).tolist())
 
 
-async def test_a_plugin_s_library_stays_until_its_last_block_is_freed(plugin):
-    before = mapped_copies()
-    async with opstage.open_runtime(allocator=plugin.allocator) as runtime:
+async def test_a_plugin_s_library_stays_until_its_last_block_is_freed(plugin, tmp_path):
+    (path := tmp_path / "plugin.so").write_bytes(fresh(plugin.library))
+    before, allocator = mapped_copies(), opstage.PluggableAllocator(path, "take", "give")
+    async with opstage.open_runtime(allocator=allocator) as runtime:
         assert [library.leases for library in await runtime.libraries()] == [1]
         ours = mapped_copies() - before
         kept = await (await runtime.load(NEG)).run({"x": X})

@@ -74,12 +74,20 @@ async def test_what_needs_no_turn_does_not_wait(stuck, name, flags):
         assert board.steps == 3
 
 
-async def test_a_load_behind_a_hung_op_times_out_and_leaves_nothing_waiting():
-    board = Board()
+async def test_a_load_behind_a_hung_op_times_out_and_leaves_nothing_waiting(mock_clock):
+    async def load():
+        with pytest.raises(opstage.LoadTimeoutError):
+            await runtime.load(board.model(), name="late", ops=[library()], timeout=0.5)
+
+    board, mock_clock.rate = Board(), 1
     async with opstage.open_runtime() as runtime, stuck_in_prepare(runtime):
         async with runtime.events() as events:
-            with pytest.raises(opstage.LoadTimeoutError):
-                await runtime.load(board.model(), name="late", ops=[library()], timeout=0.5)
+            mock_clock.rate = 0  # Its time starts once it has the library.
+            async with anyio.create_task_group() as group:
+                group.start_soon(load)
+                while [info.leases for info in await runtime.libraries()] != [2]:
+                    await anyio.lowlevel.checkpoint()
+                mock_clock.rate = 1
             with anyio.fail_after(20):
                 async for event in events:
                     if event == opstage.events.ModelUnloaded("late", 1):

@@ -12,8 +12,8 @@ static opstage_status* step(Board* board, int may_hold) {
   do {
     usleep(2000);
   } while (may_hold && board->hold);
+  --board->inside; /* First, so that a step that is counted is never seen inside. */
   ++board->steps;
-  --board->inside;
   return NULL;
 }
 

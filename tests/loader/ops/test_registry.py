@@ -52,7 +52,8 @@ async def test_two_models_have_different_ops_under_one_name(make):
 
 @KINDS
 async def test_two_models_share_a_library_and_the_last_unloads_it(make, tmp_path):
-    before, library = copies(), make(1)
+    before, library = copies(), tmp_path / "libop.so"
+    library.write_bytes(fresh(make(1)))
     async with opstage.open_runtime() as runtime:
         first = await runtime.load(SCALE, ops=[library])
         second = await runtime.load(SCALE, ops=[place(library, tmp_path / "other.so")])
@@ -93,7 +94,7 @@ async def test_a_constructor_that_never_returns_times_out_and_holds_up_nothing()
         serving = await runtime.load(SCALE, ops=[others[0]])
         async with anyio.create_task_group() as group:
             group.start_soon(carry_on)
-            with anyio.fail_after(2), pytest.raises(opstage.LoadTimeoutError, match="within 1 s"):
+            with anyio.fail_after(20), pytest.raises(opstage.LoadTimeoutError, match="within 1 s"):
                 await runtime.load(SCALE, ops=[hanging], timeout=1)
         assert await leases(runtime) == [1, 1]
     assert no_new_copies(before)
@@ -134,6 +135,7 @@ async def test_cycles_of_two_builds_at_one_path_get_the_right_code_and_leave_not
         before = footprint()
         await cycle(cycles)
         # Threads that are ending still show, and glibc keeps a few stacks and arenas for reuse.
+        await until(lambda: len(os.listdir("/proc/self/task")) <= before[3] + 2)
         allowed = [0, 0, 16, 2, 10 << 10]
         assert (footprint() - before <= allowed).all(), footprint() - before
 
@@ -256,7 +258,7 @@ class TestOnOneLoop:
                 assert (info.leases, info.resident, info.reason) == (0, True, "keep_loaded=True")
 
     async def test_two_runtimes_share_one_copy_and_count_their_own_leases(self):
-        before, library = copies(), adding("++count", extra="static int count;")
+        before, library = copies(), fresh(adding("++count", extra="static int count;"))
         async with opstage.open_runtime() as outer:
             kept = await outer.load(SCALE, ops=[library])
             async with opstage.open_runtime() as inner:

@@ -346,7 +346,8 @@ async def test_50_reselects_under_load_fail_no_request_and_mix_no_run(tmp_path):
                 group.start_soon(reselect)
             load.cancel_scope.cancel()
         assert (seen, await added(model)) == ({0, 3, 30}, 30)
-        assert [mapped(folders[0]), mapped(folders[2])] == [True, False]
+        await until(lambda: not mapped(folders[2]))  # A version that is unloading may have it.
+        assert mapped(folders[0])
     assert not mapped(folders[0])
 
 

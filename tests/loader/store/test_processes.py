@@ -67,13 +67,19 @@ def start():
         loads.server.communicate()
 
 
+@pytest.mark.timeout(600)  # The long run takes minutes on a busy machine.
 @pytest.mark.parametrize("kills", [8, pytest.param(150, marks=pytest.mark.slow)])
 def test_after_a_kill_at_any_moment_the_next_process_is_right(paths, cache, scratch, start, kills):
     loads, chance, killed = start(), random.Random(kills), 0
-    loads.begin(paths)
-    began = time.monotonic()
-    assert loads.status() == 0
-    seconds = time.monotonic() - began
+
+    def cold_load():
+        upkeep.remove(cache)
+        loads.begin(paths)
+        began = time.monotonic()
+        assert loads.status() == 0
+        return time.monotonic() - began
+
+    seconds = sorted(cold_load() for _ in range(3))[1]  # After a stall, most kills would be late.
     while killed < kills:
         if chance.random() < 0.5:
             upkeep.remove(cache)
@@ -85,9 +91,7 @@ def test_after_a_kill_at_any_moment_the_next_process_is_right(paths, cache, scra
         killed += bool(status)
         loads.begin(chance.sample(paths, 4))
         assert loads.status() == 0
-    upkeep.remove(cache)
-    loads.begin(paths)
-    assert loads.status() == 0
+    cold_load()
     assert [path for path in scratch.rglob("*") if path.is_file()] == []
 
 

@@ -40,6 +40,13 @@ from tests.loader.store.test_cache import folded
 pytestmark = pytest.mark.usefixtures("cache", "scratch")
 
 
+@pytest.fixture(autouse=True)
+def _no_earlier_blobs():
+    """An earlier test's garbage may still have some mapped."""
+    if mapped():
+        gc.collect()
+
+
 async def check(model, number, base=0):
     assert_array_equal((await model.run(INPUTS))["y"], expected(tenant(number, base)))
 
@@ -152,7 +159,7 @@ async def test_runs_side_by_side_get_a_session_that_shares_the_weights():
 
     async with opstage.open_runtime(threads=2) as runtime:
         model = await runtime.load(tenant().SerializeToString())
-        (narrow,) = [o for o in gc.get_objects() if type(o).__name__ == "Resources" and o.sessions]
+        narrow = model._executor._resources
         with pytest.raises(_core.Error, match="not open"):
             narrow.sessions[1].inputs()
         while True:
@@ -224,6 +231,7 @@ async def test_a_plan_wakes_without_its_source_or_the_cache(tmp_path, cache, scr
     small = parse("g (float[4] x) => (float[4] y) { y = Add(x, w) }", w=noise(4))
     paths = [saved(tmp_path / f"{n}.onnx", m) for n, m in enumerate([tenant(), tenant(1), small])]
     async with opstage.open_runtime(threads=2) as runtime:
+        gc.collect()  # Or an earlier test's descriptors could close meanwhile.
         before = descriptors()
         for path in paths:
             first = await sleeper(runtime, path)
