@@ -3,6 +3,7 @@ leaks. The seed fixes the operations and their order; the machine decides how th
 
 import argparse
 import faulthandler
+import gc
 import math
 import os
 import tempfile
@@ -114,6 +115,7 @@ class Stress:
             return {kind: now - before[kind] for kind, now in held_by_process().items()}
 
         await _wake_the_loop()
+        gc.collect()  # An asyncio task that earlier code dropped logs an error as it goes.
         before = held_by_process()
         with (
             logged_errors(self.fault),

@@ -133,6 +133,7 @@ def ctrl_c():
     try:
         run(serve, forever(Future()))
     except* KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second one that is late would end Python.
         say("interrupted")
 
 

@@ -108,6 +108,13 @@ def footprint(folder):
     )
 
 
+async def settled_footprint(folder):
+    """Threads take a moment to end. It is counted in looks, which a stall does not use up."""
+    looks = []
+    await until(lambda: looks.append(footprint(folder)) or looks[-100:].count(looks[-1]) == 100)
+    return looks[-1]
+
+
 async def main(kind, form):
     errors, folder = [], os.environ["OPSTAGE_CACHE"]
     (handler := logging.Handler(logging.ERROR)).emit = errors.append
@@ -123,8 +130,7 @@ async def main(kind, form):
         os.environ["OPSTAGE_CACHE"] = "off"
     await live(first := Shortage(kind, 1 << 30, False), path, options)
     first.end()
-    await anyio.sleep(0.3)
-    before = footprint(folder)
+    before = await settled_footprint(folder)
     for after in itertools.count():
         refused = 0
         for lasting in False, True:

@@ -112,6 +112,10 @@ async def test_runtimes_one_after_another_leave_no_thread_or_descriptor():
     def held():
         return {*os.listdir("/proc/self/task")}, len(os.listdir("/proc/self/fd"))
 
+    def all_gone():
+        now = held()
+        return now[0] <= threads and now[1] <= descriptors
+
     async def cycle():
         async with opstage.open_runtime(threads=3) as runtime:
             kept.append((runtime, *await exercise(runtime)))
@@ -124,4 +128,7 @@ async def test_runtimes_one_after_another_leave_no_thread_or_descriptor():
     for _ in range(5):
         await cycle()
     # A thread that has handed over its result takes a moment to end; an idle one would take longer.
-    await until(lambda: held()[0] <= threads and held()[1] <= descriptors, timeout=1)
+    # The second is counted in looks, so that a stall of the machine does not use it up.
+    looks = iter(range(500))
+    await until(lambda: all_gone() or next(looks, None) is None)
+    assert all_gone()

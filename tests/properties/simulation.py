@@ -7,11 +7,12 @@ from unittest import mock
 
 import trio
 import trio.testing
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given
 from hypothesis import strategies as st
 
 from opstage.actors.base.actor import Reply
 from opstage.actors.base.supervisor import Supervisor
+from tests.seeded import seeded
 
 
 def for_all(examples, virtual_time=True, **strategies):
@@ -23,11 +24,9 @@ def for_all(examples, virtual_time=True, **strategies):
     depth = int(os.environ.get("DEPTH", 0))
 
     def decorate(function):
-        @settings(
-            max_examples=examples * (depth or 1),
+        @seeded(
+            examples * (depth or 1),
             derandomize=not depth,
-            database=None,
-            deadline=None,
             # With real threads a failure may not recur, so it cannot be shrunk.
             phases=[Phase.generate, Phase.shrink] if virtual_time else [Phase.generate],
             suppress_health_check=[HealthCheck.too_slow],

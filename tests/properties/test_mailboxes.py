@@ -5,13 +5,14 @@ from contextlib import suppress
 from itertools import pairwise
 
 import trio
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from opstage.actors.base.actor import MAX_RESTARTS, Actor, Message, handles
 from opstage.actors.base.supervisor import Supervisor
 from opstage.errors import ClosedError, RunError
 from tests.properties.simulation import for_all, play, scripts
+from tests.seeded import seeded
 
 TIMES = st.integers(0, 3)
 """Few, so that things often happen at the same instant, where the scheduler decides."""
@@ -159,7 +160,7 @@ def test_the_seed_decides_the_order_of_tasks():
         await play([[(number,)] for number in range(8)], note)
         return tuple(seen)
 
-    @settings(max_examples=10, derandomize=True, database=None, deadline=None)
+    @seeded(10)
     @given(st.random_module())
     def record(_):
         orders.append(trio.run(order))

@@ -3,6 +3,7 @@
 Graphs run on the core's own threads, so when a run ends is the one thing that no seed fixes.
 """
 
+import gc
 import itertools
 from functools import cache
 
@@ -45,6 +46,12 @@ CALLS = st.one_of(
 )
 FAILURES = st.tuples(st.just("fail"), st.sampled_from(["executor", "loader", "device"]))
 DELAYS = st.lists(st.tuples(st.just(0), st.integers(0, 6)), min_size=1, max_size=4)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_old_garbage():
+    """An asyncio task that an earlier test dropped logs an error when it is collected."""
+    gc.collect()
 
 
 def plans(calls):

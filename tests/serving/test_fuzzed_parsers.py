@@ -6,18 +6,17 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from opstage import Outputs, _core
 from opstage.errors import InvalidInputError, LoadError
 from opstage.serving import protocol, tensors
 from opstage.serving.config import read_config
+from tests.seeded import seeded
 from tests.serving.servers import read_inputs, tensor
 
 pytestmark = pytest.mark.trio_only
-
-seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 
 
 def with_bytes(data, shape, datatype):
@@ -111,14 +110,14 @@ def test_the_core_takes_plain_requests_for_numbers_by_itself():
     assert [bool(_core.read_plain(head)) for head, _ in REQUESTS] == [True] * 6 + [False] * 4
 
 
-@seeded
+@seeded(300)
 @given(st.data(), st.sampled_from(REQUESTS))
 def test_a_damaged_request(data, whole):
     head, tail = whole
     check_request(data.draw(damaged(head)), tail and data.draw(damaged(tail)))
 
 
-@seeded
+@seeded(300)
 @given(text=st.sampled_from(CONFIGS).flatmap(damaged))
 def test_a_damaged_toml_file(tmp_path_factory, text):
     check_config(tmp_path_factory.getbasetemp() / "damaged.toml", text)

@@ -6,18 +6,18 @@ import anyio
 import hypothesis.extra.numpy as arrays
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from opstage.errors import InvalidInputError
 from opstage.serving import tensors
+from tests.seeded import seeded
 from tests.serving.servers import read_inputs, request
 
 pytestmark = pytest.mark.trio_only
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 TEXTS = st.lists(st.sampled_from([*'"\\,[]{ é/\n\b\0\x1f€😀', "NaN"]), max_size=5).map("".join)
-seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
 def written(array):
@@ -57,7 +57,7 @@ def test_integers_are_read_up_to_their_limits_and_no_further(datatype):
             read([value], datatype)
 
 
-@seeded
+@seeded(150)
 @given(
     arrays.arrays("f8", SHAPES),
     arrays.arrays(object, SHAPES, elements=TEXTS),
@@ -95,7 +95,7 @@ def test_a_sequences_tensors_are_written_as_nested_lists_whatever_their_size(sha
     assert [*map(json.loads, anyio.run(tensors.as_strings, [item] * 2))] == [item.tolist()] * 2
 
 
-@seeded
+@seeded(150)
 @given(st.recursive(st.just(1), lambda x: st.lists(x, max_size=3)), SHAPES)
 def test_only_flat_or_rightly_nested_lists_are_accepted(data, shape):
     ones = np.ones(shape, int)

@@ -37,6 +37,15 @@ def write_held_model(folder, options=""):
     (folder / "m.toml").write_text(f'ops = ["{build(HOLD)}"]\n{options}')
 
 
+@pytest.fixture
+def port():
+    """A server may listen on it, and the system gives it to nobody else meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def refuses_connections(url):
     try:
         socket.create_connection((url.host, url.port)).close()
@@ -79,14 +88,12 @@ def test_answers_of_every_size_arrive_whole_and_in_order(tmp_path):
 
 @pytest.mark.parametrize("workers", ["1", "2"])
 @pytest.mark.parametrize("ending", ["loads", "is stopped"])
-def test_it_is_live_but_not_ready_while_models_load(tmp_path, workers, ending):
+def test_it_is_live_but_not_ready_while_models_load(tmp_path, port, workers, ending):
     def status(path):
         with suppress(httpx.ConnectError):
             return client.get(path).status_code
 
     write_held_model(tmp_path, "warmup = { x = [0] }")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     flags = "--port", str(port), "--workers", workers
     with (
         ThreadPoolExecutor() as pool,
