@@ -60,13 +60,14 @@ test: $(VENV)/test.ready ## The test suite, on trio, asyncio and uvloop
 test-slow: $(VENV)/test.ready $(VENV)/ray.ready ## The long tests, with the ONNX standard's node cases
 	$(call on_every_loop,slow and not gpu)
 
-test-oldest: ## The test suite on the oldest supported ONNX Runtime, on asyncio alone
+test-oldest: ## The test suite on the oldest supported ONNX Runtime, mostly on trio
 ifeq ($(ENGINE),)
 test-oldest:
 	$(MAKE) test-oldest ENGINE=onnxruntime==$(OLDEST)
 else
 test-oldest: $(VENV)/test.ready
-	$(PYTEST) -m 'not slow and not gpu and not trio_only' $(ANYIO) -k 'not uvloop' $(ARGS)
+	$(PYTEST) -m 'not slow and not gpu' $(ARGS)
+	$(PYTEST) -m 'not slow and not gpu and not trio_only' $(ANYIO) -k asyncio tests/actors tests/life
 endif
 
 test-cuda: ## The GPU tests with no GPU: the real CUDA provider, over a simulated driver

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -304,8 +303,9 @@ async def test_python_ops_must_be_importable_by_name(tmp_path, monkeypatch):
         def execute(self, ctx): ...
 
     (tmp_path / "late_ops.py").write_text(
-        "from tests.actors.isolation.worker_ops import Do\nclass Late(Do): pass"
+        "import late_helper\nfrom tests.actors.isolation.worker_ops import Do\nclass Late(Do): pass"
     )
+    (tmp_path / "late_helper.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     from late_ops import Late
 
@@ -315,7 +315,7 @@ async def test_python_ops_must_be_importable_by_name(tmp_path, monkeypatch):
         with pytest.raises(opstage.LoadError, match="main script"):
             await load_do(runtime, type("Script", (Local,), {"__module__": "__main__"}))
         assert await do(await load_do(runtime, Late, name="late"), "pid") != os.getpid()
-        sys.path.remove(str(tmp_path))
+        (tmp_path / "late_helper.py").unlink()
         with pytest.raises(opstage.LoadError, match=r"cannot import late_ops\.Late"):
             await load_do(runtime, Late)
 

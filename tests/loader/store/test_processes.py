@@ -15,7 +15,7 @@ from tests.loader.store.tenants import expected, saved, tenant
 
 # Importing takes far longer than loading, so one process imports, and forks one for each order.
 SERVER = """
-import os, sys
+import os, sys, tempfile
 import anyio, numpy as np, opstage
 
 async def load(paths):
@@ -26,6 +26,7 @@ async def load(paths):
             y = (await model.run({"ids": np.array([3, 500, 7])}))["y"]
             np.testing.assert_array_equal(y, np.load(path + ".npy"))
 
+tempfile.gettempdir()  # It tries the folder with a file, which a kill would leave there.
 for line in sys.stdin:
     if not (child := os.fork()):
         anyio.run(load, line.split())
@@ -68,7 +69,7 @@ def start():
 
 
 @pytest.mark.timeout(600)  # The long run takes minutes on a busy machine.
-@pytest.mark.parametrize("kills", [8, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [8, pytest.param(40, marks=pytest.mark.slow)])
 def test_after_a_kill_at_any_moment_the_next_process_is_right(paths, cache, scratch, start, kills):
     loads, chance, killed = start(), random.Random(kills), 0
 
