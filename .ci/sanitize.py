@@ -22,6 +22,9 @@ SANITIZERS = {"address": ("address,undefined", "libasan.so"), "thread": ("thread
 FRAME = r".*\n(?:.*\(libtsan\.so.*\n)*(.*)"
 ACCESS = re.compile(r"(?:ead|rite) of size \d+ at \w+ by (?:thread )?(\w+)" + FRAME)
 CREATION = re.compile(r"Thread (T\d+) .*created by" + FRAME)
+# The threads that we start for the engine's pools.
+CREW = re.compile(r"Thread (T\d+) .*created by.*\n(?: +#.*\n)*? +#.*Crew::start")
+GLIBC = re.compile(r"ThreadSanitizer: data race.*_dl_deallocate_tls", re.DOTALL)
 HARMLESS = re.compile(r"failed to allocate|ThreadSanitizer: reported \d+ warnings|^=+$")
 TESTS = [
     "tests/actors/test_events.py",
@@ -57,6 +60,7 @@ def environment(flags, runtime, core, reports):
         "SANITIZED_CORE": str(core),
         "PYTHONPATH": ":".join(filter(None, (f"{HERE}:{ROOT}", os.getenv("PYTHONPATH")))),
         "PYTHONMALLOC": "malloc",
+        "OPENBLAS_NUM_THREADS": "1",  # NumPy's threads are not instrumented either.
         "LD_PRELOAD": " ".join(preloaded),
         "CC": f"env -u LD_PRELOAD {cc} -g1 -fsanitize={flags}",
         "CXX": f"env -u LD_PRELOAD {cxx} -g1 -fsanitize={flags}",
@@ -89,9 +93,12 @@ def is_clean(name, arguments):
 
 
 def is_ours(report):
-    """Leaves out a warning that tests provoke, and the engine's races."""
+    """Leaves out a warning that tests provoke, the engine's races, and one of glibc's.
+
+    glibc frees an ended thread's variables on any later thread, under a lock that goes unseen.
+    """
     harmless = all(not line or HARMLESS.search(line) for line in report.splitlines())
-    return not harmless and not is_the_engines(report)
+    return not (harmless or is_the_engines(report) or GLIBC.search(report))
 
 
 def is_the_engines(report):
@@ -103,6 +110,7 @@ def is_the_engines(report):
     """
     engine, accesses = "(libonnxruntime.so", ACCESS.findall(report)
     its_threads = {thread for thread, frame in CREATION.findall(report) if engine in frame}
+    its_threads.update(CREW.findall(report))
     threads = {thread for thread, frame in accesses if engine in frame}
     others = [frame for _, frame in accesses if engine not in frame and "failed to" not in frame]
     return bool(threads & its_threads or (threads and not others))
