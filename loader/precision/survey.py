@@ -166,18 +166,17 @@ def _keys(nodes: Iterable[Node], merge: Callable[..., set[str]]) -> set[str]:
 
 
 def _downstream(net: Net, nodes: Iterable[Node]) -> set[Node]:
-    found, waiting = set(), list(nodes)
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += (reader for name in node.outputs if name for reader in net.readers(name))
-    return found
+    return _reached(nodes, lambda n: (r for name in n.outputs if name for r in net.readers(name)))
 
 
 def _upstream(net: Net, nodes: Iterable[Node]) -> set[Node]:
+    return _reached(nodes, lambda n: filter(None, map(net.maker, n.reads)))
+
+
+def _reached(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
     found, waiting = set(), list(nodes)
     while waiting:
         if (node := waiting.pop()) not in found:
             found.add(node)
-            waiting += filter(None, map(net.maker, node.reads))
+            waiting += neighbours(node)
     return found
