@@ -188,11 +188,10 @@ class Actor:
         message: Message[R],
         wake: Callable[[Reply[R]], object] = id,
         will_poll: bool = False,
-        deadline: float = math.inf,
     ) -> Reply[R]:
         """Ask without a task: `wake` gets the reply once it is answered, perhaps at once."""
         reply: Reply[R] = self.own_reply()
-        reply.wake, reply.will_poll, reply.deadline = lambda: wake(reply), will_poll, deadline
+        reply.wake, reply.will_poll = lambda: wake(reply), will_poll
         self.deliver(message, reply)
         return reply
 
