@@ -213,7 +213,7 @@ class _Reading:
                 f"model {self._name!r} comes from the hub, and a load over HTTP reads only the "
                 "served folder; use --watch, or copy the file in"
             )
-        self.stamps.setdefault(path, stamp_at(path))
+        self._watch([path])
         if not (self._confined and os.path.lexists(path)):
             return
         if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._folder)):
