@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from opstage.loader.graph.constants import FIRST_WITH_DEFAULTS
 from opstage.loader.graph.traverse import op_of, subgraphs
 from opstage.loader.graph.weights import is_external
 from opstage.values import OWN_MASK
@@ -26,7 +27,7 @@ _MOST_POSITIONS = 1 << 17
 def with_mask(proto: ModelProto) -> ModelProto | None:
     """A copy that takes `OWN_MASK`. None if no part of the graph is such a decoder."""
     opset = max((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), default=0)
-    if opset < 11 or proto.ir_version < 4:
+    if opset < 11 or proto.ir_version < FIRST_WITH_DEFAULTS:
         return None
     edited = ModelProto()
     edited.CopyFrom(proto)

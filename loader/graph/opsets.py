@@ -34,7 +34,7 @@ def reconcile(first: Graph, second: Graph) -> None:
         model.opset_import.extend(helper.make_opsetid(*opset) for opset in versions.items())
         if model.ir_version < FIRST_WITH_DEFAULTS:
             for graph in graphs(model.graph):
-                _unlist_initializers(graph)
+                unlist_initializers(graph)
         model.ir_version = ir_version
 
 
@@ -76,7 +76,7 @@ def _inline_all(model: ModelProto) -> None:
     inline_functions(model, lambda node: (node.domain, node.op_type) not in functions)
 
 
-def _unlist_initializers(graph: GraphProto) -> None:
+def unlist_initializers(graph: GraphProto) -> None:
     """In a later IR version, they would be inputs that callers can give."""
     names = {tensor.name for tensor in graph.initializer}
     for index, value in reversed(list(enumerate(graph.input))):

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from opstage.loader.graph.constants import FIRST_WITH_DEFAULTS
+from opstage.loader.graph.opsets import unlist_initializers
 from opstage.loader.graph.weights import point_at
 from opstage.loader.precision.attention import fuse_attention
 from opstage.loader.precision.fused_attention import split_attention
@@ -26,14 +28,9 @@ _STEPS = split_fused, split_attention, join_rms_norms, fuse_attention, find_prod
 class Rewrite:
     def __init__(self, model: ModelProto, weights: WeightLease, instruction_set: str) -> None:
         """`model` is what ONNX Runtime's optimiser saved, with its large tensors in `weights`."""
-        if (
-            model.ir_version < 4
-        ):  # Every weight had to be listed as an input, and none could be fed.
-            stored = {tensor.name for tensor in model.graph.initializer}
-            fed = [value for value in model.graph.input if value.name not in stored]
-            del model.graph.input[:]
-            model.graph.input.extend(fed)
-            model.ir_version = 4
+        if model.ir_version < FIRST_WITH_DEFAULTS:
+            unlist_initializers(model.graph)
+            model.ir_version = FIRST_WITH_DEFAULTS
         self.original, self.net = model, Net.of(model, weights)
         self._weights, self._instruction_set = weights, instruction_set
         self._packs: dict[tuple[str, str], TensorProto] = {}
