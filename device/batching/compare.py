@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import ml_dtypes
 import numpy as np
 
-from opstage.device.values.arrays import Array
+from opstage.device.values.arrays import Array, is_whole
 
 EXACT, COARSE, INEXACT = 1e-4, 2e-2, 0.5
 """The share of an output's magnitude by which it may move: in float32; in a graph that computes in
@@ -44,7 +44,7 @@ def _differs(right: Array, got: Array, tolerance: float) -> str:
     unequal = right != got
     if not unequal.any():
         return ""
-    if right.dtype.kind == "b" or "int" in right.dtype.name:
+    if is_whole(right.dtype):
         return "" if tolerance == INEXACT else f"had {unequal.sum()} different elements"
     if right.dtype.itemsize < 4:
         tolerance = max(tolerance, 4 * float(ml_dtypes.finfo(right.dtype).eps))  # type: ignore[no-untyped-call]

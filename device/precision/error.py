@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opstage.device.values.arrays import Array
+from opstage.device.values.arrays import Array, is_whole
 
 Answers = Sequence[Mapping[str, Any]]
 """The outputs of each of several requests."""
@@ -40,7 +40,7 @@ def relative_errors(right: Answers, got: Answers) -> dict[str, float]:
     errors = {}
     for name, (wrong, whole) in sums.items():
         share = float(wrong / whole) if whole else math.inf if wrong else 0.0
-        exact = any(_is_whole(each[name]) for each in right if name in each)
+        exact = any(is_whole(each[name].dtype) for each in right if name in each)
         errors[name] = share if exact else math.sqrt(share)
     return errors
 
@@ -58,14 +58,10 @@ def lowest_cosine(right: Answers, got: Answers, name: str) -> float:
     return min(cosines, default=math.nan)
 
 
-def _is_whole(values: Array) -> bool:
-    return values.dtype.kind == "b" or "int" in values.dtype.name
-
-
 def _sums(right: Array, got: Array | None) -> tuple[float, float]:
     if got is None or got.shape != right.shape:
         return math.inf, 1
-    if _is_whole(right):
+    if is_whole(right.dtype):
         return float((right != got).sum()), right.size
     one, other = right.astype(np.float64), got.astype(np.float64)
     counts = np.isfinite(one) & ((one != other) | (np.abs(one) < _MARKER))

@@ -25,6 +25,11 @@ class MisfitError(Exception):
     """A value does not fit. The message says what came, to follow "wants float32, got "."""
 
 
+def is_whole(dtype: np.dtype[Any]) -> bool:
+    """Whether it is bool or an integer type. Those of `ml_dtypes` show that only by their names."""
+    return dtype.kind == "b" or "int" in dtype.name
+
+
 def to_array(value: Any, dtype: np.dtype[Any]) -> Array:
     """An exact, C-contiguous, aligned, native array of this type; `value` itself if it is one."""
     if isinstance(value, _SCALARS):
@@ -141,7 +146,7 @@ def _from_scalars(values: Sequence[Any], types: set[type], dtype: np.dtype[Any])
         return np.array([_text(value) for value in values], object)
     if not types <= {int, float, bool}:
         values = [_number(value, dtype) for value in values]
-    if dtype.kind == "b" or "int" in dtype.name:
+    if is_whole(dtype):
         return _integers(values if types <= {int, bool} else list(map(_whole, values)), dtype)
     try:
         wide = np.array(values, np.complex128 if dtype.kind == "c" else np.float64)
