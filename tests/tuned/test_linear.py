@@ -201,3 +201,17 @@ async def test_what_does_not_fit_is_refused_by_name(runtime):
             await run(*(x, w, scale)[: len(inputs.split())])
     with pytest.raises(opstage.LoadError, match="no activation 'swish'; use one of none, relu"):
         await load(runtime, "Linear", "x w", activation="swish")
+
+
+@pytest.mark.parametrize(
+    ("attribute", "message"),
+    [
+        ({"alpha": 2}, "'alpha' has the wrong type; give it as a float"),
+        ({"heads": 2.0}, "'heads' has the wrong type; give it as an integer"),
+        ({"activation": ["relu"]}, "'activation' has the wrong type; give it as a string"),
+        ({"activation": "relu" * 20}, "no activation '(relu){20}'"),
+    ],
+)
+async def test_an_attribute_that_cannot_be_read_is_not_taken_as_absent(runtime, attribute, message):
+    with pytest.raises(opstage.LoadError, match=message):
+        await load(runtime, "Linear", "x w", **attribute)

@@ -1,6 +1,7 @@
 #include "ort/tuned_ops.hpp"
 
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <thread>
 
@@ -31,31 +32,41 @@ enum LinearInput {
 };
 enum AttentionInput { kQ, kK, kV, kAttentionMask, kAttentionInputs };
 
-bool succeeded(OrtStatus* status) {
-  if (status) api.ReleaseStatus(status);
-  return !status;
+// Whether an attribute was read. Only its words say if it is absent or is of another type.
+bool found(OrtStatus* status, const char* name, const char* type) {
+  if (!status) return true;
+  const Owned<OrtStatus> owned(status, api.ReleaseStatus);
+  if (!std::strstr(api.GetErrorMessage(status), "type don't match")) return false;
+  throw Error(std::string("the attribute '") + name + "' has the wrong type; give it as " + type);
 }
 
 // A node's attributes. It has no other state.
 struct Settings {
   explicit Settings(const OrtKernelInfo* info) {
     auto text = [&](const char* name, const char* otherwise) {
-      char value[64];
-      size_t size = sizeof value;
-      return std::string(succeeded(api.KernelInfoGetAttribute_string(info, name, value, &size))
-                             ? value
-                             : otherwise);
+      size_t size = 0;
+      if (!found(api.KernelInfoGetAttribute_string(info, name, nullptr, &size), name, "a string")) {
+        return std::string(otherwise);
+      }
+      std::string value(size, '\0');
+      check(api.KernelInfoGetAttribute_string(info, name, value.data(), &size));
+      value.pop_back();  // Its size counts the NUL.
+      return value;
     };
     auto choice = [&](const char* name, std::initializer_list<std::string_view> names) {
       return tuned::choose(name, text(name, names.begin()->data()), names);
     };
     auto number = [&](const char* name, float otherwise) {
       float value;
-      return succeeded(api.KernelInfoGetAttribute_float(info, name, &value)) ? value : otherwise;
+      return found(api.KernelInfoGetAttribute_float(info, name, &value), name, "a float")
+                 ? value
+                 : otherwise;
     };
     auto count = [&](const char* name) {
       int64_t value;
-      return succeeded(api.KernelInfoGetAttribute_int64(info, name, &value)) ? size_t(value) : 0;
+      return found(api.KernelInfoGetAttribute_int64(info, name, &value), name, "an integer")
+                 ? size_t(value)
+                 : 0;
     };
     activation =
         tuned::Activation(choice("activation", {"none", "relu", "gelu", "gelu_tanh", "silu"}));
