@@ -279,6 +279,11 @@ def test_commands_take_a_recipe_and_print_its_warnings(shell):
     assert shell.run("op.onnx", "in.json", "--ops", "op.c", *recipe) == {"y": [7]}
     assert shell.run("op.onnx", "in.json", "--ops", "op.so", *recipe[1:]) == {"y": [7]}
     assert shell.run("op.opstage", "in.json", "--trust") == {"y": [7]}
+    given = "op.onnx", "--ops", "op.c", *recipe, "--json"
+    assert cli.invoke(["compare", *given, "in.json", "--seconds=0"]) == 0
+    assert [each["errors"] for each in json.loads(shell.capfd.readouterr().out)] == [{"y": 0}] * 4
+    assert cli.invoke(["inspect", *given, "--precision=int8"]) == 0
+    assert json.loads(shell.capfd.readouterr().out)["precision"]["requested"] == "int8"
     assert "no source" in shell.fails("run", "op.onnx", "--ops", "op.so", *recipe, status=2)
     Path("helper.c").write_text("static int idle;")
     assert cli.invoke(["build", "helper.c"]) == 0

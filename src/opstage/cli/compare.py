@@ -12,7 +12,7 @@ import msgspec
 import typer
 
 from opstage.cli.console import one_line, print_table, progress
-from opstage.cli.options import Ops, Trust, trusted
+from opstage.cli.options import Deps, Flags, Ops, Trust, libraries, trusted
 from opstage.cli.tensors import Given, name_inputs, read_inputs
 from opstage.device.precision.error import lowest_cosine, relative_errors, sample
 from opstage.device.stats import PrecisionStatus
@@ -35,7 +35,9 @@ class Result(msgspec.Struct, frozen=True):
 
 
 def command(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx file, or a package.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An .onnx file, an hf:// address or a package.")
+    ],
     requests: Annotated[
         list[str],
         typer.Argument(
@@ -45,6 +47,8 @@ def command(
         ),
     ],
     ops: Ops = None,
+    flags: Flags = None,
+    deps: Deps = None,
     trust: Trust = None,
     only: Annotated[
         list[str] | None,
@@ -65,7 +69,7 @@ def command(
       opstage compare model.onnx requests/*.npz
     """
     given = [read_inputs([file]) for file in requests]
-    options = {"ops": ops or [], "trust": trusted(trust)}
+    options = {"ops": libraries(ops, flags, deps), "trust": trusted(trust)}
     with progress(f"Loading {model}") as describe:
         results = anyio.run(compare, model, given, options, only, warmup, seconds, describe)
     if as_json:

@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from opstage.cli.console import one_line, print_table, progress
-from opstage.cli.options import Lower, Ops, Trust, trusted
+from opstage.cli.options import Deps, Flags, Lower, Ops, Trust, libraries, trusted
 from opstage.device.stats import PrecisionStatus
 from opstage.loader.hub import local_path
 from opstage.loader.packages.inspection import Facts, File, LibraryFacts, ModelFacts, inspect
@@ -22,6 +22,8 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
     precision: Lower = None,
     ops: Ops = None,
+    flags: Flags = None,
+    deps: Deps = None,
     trust: Trust = None,
 ) -> None:
     """Show a file's signature, ops, libraries and digests, without running any of its code.
@@ -33,14 +35,13 @@ def command(
       opstage inspect model.opstage
       opstage inspect model.onnx --precision int8
     """
-    if (ops or trust) and not precision:
+    listed = libraries(ops, flags, deps)
+    if (listed or trust) and not precision:
         raise typer.BadParameter("--ops and --trust are for the load that --precision makes")
 
     async def load() -> PrecisionStatus | None:
         async with open_runtime() as runtime:
-            model = await runtime.load(
-                file, ops=ops or [], trust=trusted(trust), precision=precision
-            )
+            model = await runtime.load(file, ops=listed, trust=trusted(trust), precision=precision)
             return (await model.stats()).precision
 
     with progress(f"Reading {file}"):
