@@ -61,7 +61,6 @@ Owned<OrtSessionOptions> make_options(const SessionSettings& settings) {
   for (auto& [name, entries] : settings.providers) {
     append_provider(options, name, entries, settings.gpu_stream);
   }
-  add_tuned_ops(options);
   for (auto& library : settings.libraries) {
     using Register = OrtStatus* (*)(OrtSessionOptions*, const OrtApiBase*);
     check(reinterpret_cast<Register>(library->register_with_ort)(options, api_base));
@@ -104,19 +103,21 @@ void Session::Parts::build() {
   if (!settings.threads && !settings.weights.empty() && (pool_permit = permit_for_pool())) {
     settings.threads = environment->threads;
   }
+  auto* path = std::get_if<std::string>(&model);
+  auto* blob = std::get_if<std::shared_ptr<Blob>>(&model);
+  const auto bytes = path ? "" : blob ? (*blob)->bytes() : std::get<std::string_view>(model);
   auto options = make_options(settings);
+  add_tuned_ops(options.get(), bytes);
   if (settings.threads > 1) crew.staff(options.get());
   ops.add(settings.nodes, settings.gpu_stream != 0, options.get());
   weights = lend_weights(settings.weights, options.get());
   const OrtEnv* env = environment->handle;
   auto* packs = settings.packs ? settings.packs->handle.get() : nullptr;
-  auto* blob = std::get_if<std::shared_ptr<Blob>>(&model);
   try {
-    if (auto* path = std::get_if<std::string>(&model)) {
+    if (path) {
       session = make(api.ReleaseSession, api.CreateSessionWithPrepackedWeightsContainer, env,
                      path->c_str(), options.get(), packs);
     } else {
-      const std::string_view bytes = blob ? (*blob)->bytes() : std::get<std::string_view>(model);
       session = make(api.ReleaseSession, api.CreateSessionFromArrayWithPrepackedWeightsContainer,
                      env, bytes.data(), bytes.size(), options.get(), packs);
     }

@@ -334,7 +334,8 @@ const OrtCustomOp kOp{
 
 }  // namespace
 
-void add_tuned_ops(OrtSessionOptions* options) {
+void add_tuned_ops(OrtSessionOptions* options, std::string_view model) {
+  if (!model.empty() && !memmem(model.data(), model.size(), kDomain, sizeof kDomain - 1)) return;
   static OrtCustomOpDomain* const domain = [] {  // Sessions only read it, and it is never released.
     auto* made = get<OrtCustomOpDomain*>(api.CreateCustomOpDomain, kDomain);
     for (const OrtCustomOp* op : {&kOp<true>, &kOp<false>}) check(api.CustomOpDomain_Add(made, op));

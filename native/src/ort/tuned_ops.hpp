@@ -9,10 +9,14 @@
 // The mask is added to the scores. A second output, if there is one, takes the probabilities.
 #pragma once
 
+#include <string_view>
+
 #include "ort/api.hpp"
 
 namespace opstage::ort {
 
-void add_tuned_ops(OrtSessionOptions* options);
+// They cost a session 29 kB, so they are left out if the model's bytes are given and never name
+// them.
+void add_tuned_ops(OrtSessionOptions* options, std::string_view model);
 
 }  // namespace opstage::ort
