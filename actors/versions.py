@@ -123,6 +123,8 @@ async def start_version(
 
 async def _keep(graph: KeptGraph, services: Services, options: LoadOptions) -> KeptGraph:
     """A model that has ops may be given others, whatever has become of its file by then."""
+    if graph.has_copy:
+        return graph
     if options.ops:
         graph.lease = await services.loader.ask(AcquireWeights())
     await services.supervisor.offload(graph.settle)
@@ -131,11 +133,6 @@ async def _keep(graph: KeptGraph, services: Services, options: LoadOptions) -> K
 
 async def _find_place(executor: Executor, room: Room, previous: Version | None) -> Place:
     """A model's size is known only once it has loaded, so others make room for it afterwards."""
-
-    async def leave() -> None:
-        await executor.stopped.wait()
-        room.leave(place)
-
     assert executor.weights
     if lazy := isinstance(executor, Sleeper):
         place = executor.place
@@ -144,8 +141,10 @@ async def _find_place(executor: Executor, room: Room, previous: Version | None) 
     place.replaces = previous.place if previous else None
     room.check(place)
     if not lazy:
-        executor.supervisor.spawn(leave)
+        executor.on_stopped = partial(room.leave, place)
         await room.enter(place)
+        if executor.stopped.is_set():
+            room.leave(place)
     return place
 
 

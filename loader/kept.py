@@ -26,6 +26,8 @@ from opstage.loader.store.store import WeightLease
 
 IN_MEMORY = 16 << 10
 """A graph of this size costs less than the rest of a model that sleeps."""
+_EXTERNAL = b"location"
+"""External data is named under this key, so few graphs need to be parsed."""
 
 
 class KeptLibrary(msgspec.Struct, frozen=True):
@@ -60,7 +62,7 @@ class KeptGraph:
     """
 
     def __init__(self, source: ModelSource) -> None:
-        """Make this before the load reads the model, and call `settle` after it."""
+        """Make this before the load reads the model. Unless it `has_copy`, `settle` it after."""
         self.lease: WeightLease | None = None
         """Whoever has this object releases it."""
         self._label, self._since = source.label, time.time_ns()
@@ -70,7 +72,9 @@ class KeptGraph:
             self._stamp = stamp_at(path)
             if self._stamp and not os.path.isabs(path):
                 source = replace(source, graph=os.path.join(os.getcwd(), path))
-        self._original: ModelSource | None = source
+        elif len(path) <= IN_MEMORY and _EXTERNAL not in path:
+            self._copy = source
+        self._original = None if self._copy else source
 
     def settle(self) -> None:
         """The load has succeeded, so a failure to copy is left for a swap to report."""
@@ -107,8 +111,7 @@ class KeptGraph:
         with open_reader(self._label, source.graph) as reader:
             if reader.size <= IN_MEMORY:
                 data = reader.read(0, reader.size)
-                # External data is named under this key, so few graphs need to be parsed.
-                if b"location" not in data or is_package(data) or not data_locations(source):
+                if _EXTERNAL not in data or is_package(data) or not data_locations(source):
                     return ModelSource(self._label, data)
             if not (lease := self.lease):
                 return None

@@ -140,6 +140,8 @@ class Actor:
         self.refusal: str | None = None
         """Why it takes no more asks. It is still told things, until it has stopped."""
         self.stopped = anyio.Event()
+        self.on_stopped: Callable[[], object] | None = None
+        """For whoever started it. A task that waited for `stopped` would take 5 kB."""
         self._wakeup = supervisor.wakeup
         self._mailbox: deque[tuple[Message[Any], Reply[Any] | None]] = deque()
         self._busy = False
@@ -183,15 +185,10 @@ class Actor:
             return reply.value
         return reply.result()
 
-    def send(
-        self,
-        message: Message[R],
-        wake: Callable[[Reply[R]], object] = id,
-        will_poll: bool = False,
-    ) -> Reply[R]:
+    def send(self, message: Message[R], wake: Callable[[Reply[R]], object] = id) -> Reply[R]:
         """Ask without a task: `wake` gets the reply once it is answered, perhaps at once."""
         reply: Reply[R] = self.own_reply()
-        reply.wake, reply.will_poll = lambda: wake(reply), will_poll
+        reply.wake = lambda: wake(reply)
         self.deliver(message, reply)
         return reply
 

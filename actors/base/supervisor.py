@@ -282,6 +282,8 @@ class Supervisor:
             del self._actors[actor]
             self._stopping.remove(actor)
             actor.stopped.set()
+            if actor.on_stopped:
+                actor.on_stopped()
 
     async def _serve(self) -> None:
         """A loop that ends around an open runtime closes it, in the usual order."""

@@ -16,9 +16,11 @@ Modules = Mapping[str, tuple[str, bytes]]
 
 def read_modules(ops: Sequence[type]) -> Modules:
     """Those that have been imported from the ops' own packages, or that are not installed."""
+    if not ops:
+        return {}
     packages = {op.__module__.partition(".")[0] for op in ops}
     standard, found = sysconfig.get_path("stdlib") + "/", {}
-    for name, module in sys.modules.copy().items() if ops else ():
+    for name, module in sys.modules.copy().items():
         spec = inspect.getattr_static(module, "__spec__", None)  # This wakes no lazy module.
         loader = getattr(spec, "loader", None)
         if type(loader) is not SourceFileLoader or loader.name != name:

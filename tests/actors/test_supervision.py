@@ -108,3 +108,12 @@ async def test_an_allocator_library_that_hangs_as_it_loads_times_out():
     allocator = opstage.PluggableAllocator(build(hangs, suffix=".c"), "malloc", "free", timeout=0.2)
     with pytest.raises(opstage.LoadTimeoutError, match=r"allocator library .* within 0\.2 s"):
         await opstage.open_runtime(allocator=allocator).__aenter__()
+
+
+async def test_a_loaded_model_has_no_task():
+    async with opstage.open_runtime() as runtime:
+        await anyio.wait_all_tasks_blocked()
+        before = len(anyio.get_running_tasks())
+        await runtime.load(NEG)
+        await anyio.wait_all_tasks_blocked()
+        assert len(anyio.get_running_tasks()) == before

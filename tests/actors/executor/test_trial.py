@@ -219,7 +219,10 @@ async def test_a_caller_that_leaves_and_reuses_its_input_does_not_stop_the_joini
         model = await runtime.load(ROWS, ops=[spy.op], batching=batching(), warmup=warmup)
         spy.hold()
         executor, requests = model._executor, [row(1), row(2)]
-        leaving, staying = [executor.send(Run(inputs), will_poll=True) for inputs in requests]
+        leaving, staying = replies = [executor.own_reply() for _ in requests]
+        for inputs, reply in zip(requests, replies, strict=True):
+            reply.will_poll = True
+            executor.deliver(Run(inputs), reply)
         leaving.poll(False)
         spy.release()
         # The loop is kept from the answers until the first caller has left.
