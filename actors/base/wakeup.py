@@ -50,7 +50,8 @@ class Wakeup(ABC):
 
     def deadline(self) -> float:
         """That of the scopes around the current task, by `time.monotonic`."""
-        deadline = self._backend.current_effective_deadline()
+        if (deadline := self._backend.current_effective_deadline()) == math.inf:
+            return deadline
         return deadline - self._backend.current_time() + time.monotonic()
 
     def post(self, callback: Callable[[], object]) -> bool:

@@ -11,7 +11,7 @@ from opstage.actors.base.supervisor import Supervisor
 from opstage.actors.executor.messages import Run
 from opstage.actors.options import LoadOptions
 from opstage.device.stats import ModelStats
-from opstage.device.values.requests import blaming_inputs, is_heavy, snapshot
+from opstage.device.values.requests import are_clean, blaming_inputs, is_heavy, snapshot
 from opstage.errors import ClosedError, InvalidInputError, OverloadedError
 from opstage.options import PRIORITIES, rank
 from opstage.values import Outputs
@@ -61,10 +61,12 @@ class Admission(Generic[T]):
         if reply.deadline is None:
             reply.deadline = self._supervisor.wakeup.deadline()
         try:
-            with blaming_inputs():
-                run = replace(run, inputs=snapshot(run.inputs), into=snapshot(run.into))
-                large = is_heavy(run.inputs)
-            request = None if large else self._check(run)
+            with blaming_inputs:
+                large = False
+                if run.into is not None or not are_clean(run.inputs):
+                    run = replace(run, inputs=snapshot(run.inputs), into=snapshot(run.into))
+                    large = is_heavy(run.inputs)
+                request = None if large else self._runner.check(run)
             if not (run.wait or self._has_room(priority, len(self._large[priority]))):
                 raise OverloadedError(
                     f"{self._runner.label} has {self._max_queue} requests queued, which is its "
@@ -73,9 +75,9 @@ class Admission(Generic[T]):
         except (InvalidInputError, OverloadedError):
             self._rejected += 1
             raise
-        reply.on_abandon = partial(self._withdraw, reply, priority)
         if request is not None:
             return self._place(request, reply, priority)
+        reply.on_abandon = partial(self._withdraw, reply, priority)
         reply.will_poll, self._large[priority][reply] = False, None
         self._unconverted.append((run, reply, priority))
         if self._converters < _CONVERTERS:
@@ -111,7 +113,7 @@ class Admission(Generic[T]):
         return ModelStats(cancelled=self._withdrawn, rejected=self._rejected, queue_depth=depth)
 
     def _check(self, run: Run) -> T:
-        with blaming_inputs():
+        with blaming_inputs:
             return self._runner.check(run)
 
     def _has_room(self, priority: int, promised: int = 0) -> bool:
@@ -121,6 +123,7 @@ class Admission(Generic[T]):
     def _place(self, request: T, reply: Reply[Outputs], priority: int) -> None:
         if self._has_room(priority):
             return self._runner.start(request, reply, priority)
+        reply.on_abandon = partial(self._withdraw, reply, priority)
         reply.will_poll, self._waiting[priority][reply] = False, request
         self.advance()
 

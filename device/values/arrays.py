@@ -30,8 +30,17 @@ def is_whole(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "b" or "int" in dtype.name
 
 
+def is_clean(value: Any) -> bool:
+    """Whether it is an exact array of native numbers that needs no copy. This is quick."""
+    if type(value) is not np.ndarray or (dtype := value.dtype).isbuiltin != 1:
+        return False
+    return dtype.kind in "biufc" and (flags := value.flags).c_contiguous and flags.aligned
+
+
 def to_array(value: Any, dtype: np.dtype[Any]) -> Array:
     """An exact, C-contiguous, aligned, native array of this type; `value` itself if it is one."""
+    if is_clean(value) and value.dtype is dtype:
+        return value  # type: ignore[no-any-return]
     if isinstance(value, _SCALARS):
         return _from_list([value], dtype, 0).reshape(())
     if isinstance(value, _LISTS):

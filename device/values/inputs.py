@@ -25,7 +25,7 @@ def convert_inputs(
     A tensor is a clean array, a sequence value a list, and a map a tuple of keys and values.
     Optional inputs that are None or absent are left out. GPU tensors need `gpu`.
     """
-    if not isinstance(inputs, Mapping):
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise TypeError(
             f"inputs must be a mapping of names to arrays, got {type(inputs).__name__}; "
             f"the model takes {describe(infos)}"
@@ -164,8 +164,8 @@ def _check_shape(array: Tensor, info: ValueInfo) -> Tensor:
         return array
     if (rank := len(array.shape)) != len(info.shape):
         raise MisfitError(f"shape {array.shape}, of rank {rank} and not {len(info.shape)}")
-    for axis, (dim, size) in enumerate(zip(info.shape, array.shape, strict=True)):
-        if isinstance(dim, int) and dim != size:
+    for axis, (dim, size) in enumerate(zip(info.shape, array.shape)):  # noqa: B905
+        if dim != size and isinstance(dim, int):
             raise MisfitError(f"shape {array.shape}, whose axis {axis} is {size} and not {dim}")
     return array
 

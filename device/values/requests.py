@@ -1,13 +1,13 @@
 """A request that has been checked, in the form that the core takes."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Mapping
 from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opstage.device.values.arrays import is_clean
 from opstage.device.values.gpu_tensors import GpuStream, on_a_gpu
 from opstage.device.values.inputs import (
     Tensor,
@@ -33,22 +33,31 @@ class Checked(NamedTuple):
     """Each target, and whether the graph may write there itself. If not, the output is copied."""
 
 
-@contextmanager
-def blaming_inputs() -> Iterator[None]:
-    """Reading a caller's objects runs their code. Whatever that raises is that caller's answer."""
-    try:
-        yield
-    except (OpstageError, TypeError):
-        raise
-    except Exception as error:
-        if (answer := as_answer(error)) is error:
-            answer = InvalidInputError(f"the inputs cannot be read: {error!r:.500}")
-        raise answer from error
+class _Blame:
+    """A class, since a generator would cost each request five times as much."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, OpstageError | TypeError):
+            if (answer := as_answer(error)) is error:
+                answer = InvalidInputError(f"the inputs cannot be read: {error!r:.500}")
+            raise answer from error
+
+
+blaming_inputs = _Blame()
+"""Reading a caller's objects runs their code. Whatever that raises is that caller's answer."""
 
 
 def snapshot(values: Any) -> Any:
     """So that a request keeps what it was called with, though the caller reuses the mapping."""
     return dict(values) if isinstance(values, Mapping) else values
+
+
+def are_clean(inputs: object) -> bool:
+    """Whether none needs converting, so that they can be checked at once."""
+    return type(inputs) is dict and all(map(is_clean, inputs.values()))
 
 
 def is_heavy(inputs: object) -> bool:

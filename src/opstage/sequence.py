@@ -113,7 +113,7 @@ async def open_sequence(
                 f"initial has {name!r:.200}, which is not a carried input; those are "
                 f"{describe(infos.values())}"
             )
-        with blaming_inputs():
+        with blaming_inputs:
             arrays = convert_inputs(initial, [*infos.values()])
         values = {name: (infos[name].element, a.shape, a.tobytes()) for name, a in arrays.items()}
     sequence = Sequence(executor, number := next(sequence_numbers))

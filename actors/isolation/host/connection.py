@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import msgspec
@@ -45,7 +45,7 @@ _TIME_TO_EXIT = 2.0
 """Seconds that a worker gets to exit once it has closed its socket."""
 
 
-class Packed(NamedTuple):
+class Packed(msgspec.Struct, frozen=True):
     """A request that is ready to cross."""
 
     request: Checked
@@ -132,13 +132,13 @@ class Connection:
         number, message = next(self._numbers), call.message
         frame: protocol.Frame
         if isinstance(message, Packed):
-            (_, outputs, into), blocks = message.request, message.blocks.copy()
-            shapes = {name: array.shape for name, (array, _) in (into or {}).items()}
+            (_, outputs, into), blocks = message.request, message.blocks
+            shapes = {name: array.shape for name, (array, _) in into.items()} if into else None
             frame = protocol.Infer(
                 number,
                 message.inputs,
                 outputs,
-                shapes or None,
+                shapes,
                 call.priority,
                 call.reply.deadline or math.inf,
                 message.step,
@@ -280,7 +280,8 @@ class Connection:
         except (OSError, MemoryError) as error:
             return None, self._cannot("take the outputs from", error)
         assert type(call.message) is Packed
-        return write_targets(outputs, call.message.request.into), None
+        into = call.message.request.into
+        return write_targets(outputs, into) if into else outputs, None
 
     async def _end_overdue_work(self) -> None:
         """Watch until all cancelled work has ended, and kill the worker if some will not."""

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
-from types import NoneType
 from typing import Any
 
 import anyio
@@ -60,6 +59,7 @@ class RemoteExecutor(Executor):
 
     def __init__(self, services: Services, spec: ModelSpec) -> None:
         super().__init__(services, spec)
+        self._peeks = True
         self._connection: Connection | None = None
         self._ready: Connection | None = None
         """The connection, while its worker takes requests."""
@@ -142,9 +142,12 @@ class RemoteExecutor(Executor):
     def _forward(
         self, message: Message[Any] | Packed, reply: Reply[Any], priority: int = 0
     ) -> None:
-        self._held[call := Call(message, reply, self._done, priority)] = None
+        call = Call(message, reply, self._done, priority)
         reply.on_abandon = partial(self._withdraw, call)
-        self._advance()
+        if self._ready and not self._held:
+            self._ready.send(call)
+        else:
+            self._held[call] = None
 
     @handles(KeepStep)
     @handles(CloseSequence)
@@ -207,20 +210,22 @@ class RemoteExecutor(Executor):
             self._connection.stop(self.refusal or "")
 
     def _done(self, call: Call, value: object, error: Exception | None) -> None:
+        message, outcome = call.message, "failed"
         if error is None:
-            self._replay.note(call.message)
-            if type(call.message) is Packed:
+            outcome = "completed"
+            if type(message) is Packed:
                 self._budget.refill()
+            else:
+                self._replay.note(message)
+        elif type(error) is ClosedError:
+            outcome = "cancelled"
+        elif type(error) is InvalidInputError and type(message) is Packed and message.step:
+            outcome = "rejected"  # Only the worker knows its position.
         elif isinstance(error, DeviceLostError) and self._ready:
             self._ready.kill("losing its GPU")
             self._ready = None
         call.settle(value, error)
-        outcomes: dict[type, str] = {ClosedError: "cancelled", NoneType: "completed"}
-        if (
-            type(call.message) is Packed and call.message.step
-        ):  # Only the worker knows its position.
-            outcomes[InvalidInputError] = "rejected"
-        self._count(call, outcomes.get(type(error), "failed"))
+        self._count(call, outcome)
 
     def _withdraw(self, call: Call) -> None:
         if call in self._held or (self._connection and self._connection.cancel(call)):

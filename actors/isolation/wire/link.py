@@ -77,6 +77,7 @@ class Link:
         """`undelivered` is told if the other end has gone, or the system has no room for this."""
         body, blocks = _encode(frame), blocks or Blocks()
         if len(body) > MAX_FRAME:
+            blocks = blocks.copy()  # The caller may send its own again.
             body = _encode(Spilled(blocks.add(memoryview(body))))
         if not self._outbox and blocks.size < MAP_FROM:
             try:

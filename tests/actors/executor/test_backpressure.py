@@ -1,4 +1,5 @@
 import anyio
+import numpy as np
 import pytest
 
 import opstage
@@ -95,3 +96,19 @@ async def test_a_request_keeps_its_inputs_though_it_waits_and_the_caller_refills
             for n in range(200):
                 group.start_soon(ask, n)
     assert answers == {n: -n for n in range(200)}
+
+
+async def test_a_request_keeps_its_targets_though_the_caller_refills_the_dict_as_the_model_wakes():
+    negate = model_of("g (float[n, 1] x) => (float[n, 1] y) { y = Neg(x) }")
+    into, targets = {}, np.ones((3, 1, 1), np.float32)
+
+    async def ask(n):
+        into["y"] = targets[n]
+        await model.run(row(n), into=into)
+
+    async with opstage.open_runtime() as runtime:
+        model = await runtime.load(negate, lazy=True)
+        async with anyio.create_task_group() as group:
+            for n in range(3):
+                group.start_soon(ask, n)
+    assert targets.ravel().tolist() == [0, -1, -2]

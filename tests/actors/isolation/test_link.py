@@ -4,8 +4,9 @@ import anyio
 import msgspec
 
 from opstage.actors.base.supervisor import Supervisor
-from opstage.actors.isolation.wire.link import Link, socket_pair
-from opstage.actors.isolation.wire.protocol import Cancel, Finished
+from opstage.actors.isolation.wire.link import MAX_FRAME, Link, socket_pair
+from opstage.actors.isolation.wire.protocol import Cancel, Finished, Stop
+from opstage.actors.isolation.wire.segments import Blocks
 
 
 async def test_a_frame_for_an_end_that_died_with_frames_unread_is_known_to_be_undelivered():
@@ -25,3 +26,14 @@ async def test_a_frame_for_an_end_that_died_with_frames_unread_is_known_to_be_un
             theirs.close()
         link.close()
     assert [isinstance(error, ConnectionError) for error in errors] == [True]
+
+
+async def test_a_long_frame_leaves_its_blocks_as_they_were_so_that_it_can_be_sent_again():
+    (blocks := Blocks()).add(memoryview(b"tensor"))
+    ours, theirs = socket_pair()
+    with ours, theirs:
+        async with Supervisor() as supervisor:
+            link = Link(supervisor, ours, Finished, print)
+            link.send(Stop("a" * MAX_FRAME), blocks)
+        link.close()
+    assert blocks.size == len(b"tensor")
