@@ -89,6 +89,25 @@ def test_a_member_that_cannot_be_used_gets_one_error_that_names_it():
     assert str(caught.value).count(" error: ") == len(REFUSED)
 
 
+def test_a_status_that_nothing_would_read_is_refused():
+    forms = [
+        ("execute", "{ public: int execute(Context&); }"),
+        ("execute_cuda", "{ BODY int execute_cuda(Context&); }"),
+        ("prepare", "{ BODY bool prepare(); }"),
+        ("prepare", "{ BODY bool prepare(const Constants&); }"),
+        ("infer_shapes", "{ BODY static bool infer_shapes(const Attributes&, Shapes&); }"),
+        (
+            "deserialize",
+            "{ BODY std::string serialize() const; int deserialize(std::string_view); }",
+        ),
+    ]
+    with pytest.raises(opstage.LoadError) as caught:
+        build(PRELUDE + source(enumerate(body for _, body in forms)), "-fsyntax-only")
+    named = re.findall(r" error: .*an op's (\w+) must return void", str(caught.value))
+    assert sorted(named) == sorted(member for member, _ in forms)
+    assert str(caught.value).count(" error: ") == len(forms)
+
+
 def test_serialize_needs_deserialize():
     text = source([(0, '{ BODY std::string serialize() const { return ""; } }')])
     with pytest.raises(opstage.LoadError, match="serialize and deserialize go together"):

@@ -887,6 +887,12 @@ opstage_status* with_context(opstage_context* handle, Fn&& fn) noexcept {
   return guard([&] { fn(context); });
 }
 
+// Nothing would read a status that a member returned, so a failure would pass for an answer.
+#define OPSTAGE_CALL_(member, ...)                                                    \
+  static_assert(std::is_void_v<decltype(__VA_ARGS__)>,                                \
+                "an op's " #member " must return void; to fail, throw an exception"); \
+  __VA_ARGS__
+
 /// The C entry points of the class `Op`.
 template <class Op>
 struct Adapter {
@@ -909,11 +915,15 @@ struct Adapter {
   [[gnu::flatten]]  // Carries the constants into the op's helpers.
 #endif
   static opstage_status* execute(void* self, opstage_context* handle) {
-    return with_context(handle, [&](Context& ctx) { static_cast<Op*>(self)->execute(ctx); });
+    return with_context(handle, [&](Context& ctx) {
+      OPSTAGE_CALL_(execute, static_cast<Op*>(self)->execute(ctx));
+    });
   }
 
   static opstage_status* execute_cuda(void* self, opstage_context* handle) {
-    return with_context(handle, [&](Context& ctx) { static_cast<Op*>(self)->execute_cuda(ctx); });
+    return with_context(handle, [&](Context& ctx) {
+      OPSTAGE_CALL_(execute_cuda, static_cast<Op*>(self)->execute_cuda(ctx));
+    });
   }
 
   static opstage_status* infer_shapes(const opstage_attributes* attributes,
@@ -922,19 +932,19 @@ struct Adapter {
       Shapes shapes(handle);
       try {
         const Attributes given(attributes);
-        Op::infer_shapes(given, shapes);
+        OPSTAGE_CALL_(infer_shapes, Op::infer_shapes(given, shapes));
       } catch (UnknownRank) {
       }
     });
   }
 
   static opstage_status* prepare(void* self) {
-    return guard([&] { static_cast<Op*>(self)->prepare(); });
+    return guard([&] { OPSTAGE_CALL_(prepare, static_cast<Op*>(self)->prepare()); });
   }
 
   static opstage_status* prepare_constants(void* self, const opstage_constants* handle) {
     Constants constants(handle);
-    return guard([&] { static_cast<Op*>(self)->prepare({constants}); });
+    return guard([&] { OPSTAGE_CALL_(prepare, static_cast<Op*>(self)->prepare({constants})); });
   }
 
   static opstage_status* serialize(const void* self, opstage_writer* writer) {
@@ -946,9 +956,10 @@ struct Adapter {
 
   static opstage_status* deserialize(void* self, const void* data, size_t size) {
     const std::string_view state(static_cast<const char*>(data), size);
-    return guard([&] { static_cast<Op*>(self)->deserialize(state); });
+    return guard([&] { OPSTAGE_CALL_(deserialize, static_cast<Op*>(self)->deserialize(state)); });
   }
 };
+#undef OPSTAGE_CALL_
 
 template <class Op>
 constexpr opstage_op describe(const char* domain, const char* name, const char* signature) {
