@@ -226,6 +226,8 @@ def test_the_toml_gives_the_options_of_load(tmp_path, encode):
         (b'ops = [{ file = "a.so" }]', "unknown key 'file' in ops"),
         (b"max_queue = 0", "max_queue must be at least 1"),
         (b"\nmax_queue: 1", "line 2"),
+        ("\nmax_queue =\xa01\n".encode(), r"line 2.*'max_queue =\\xa01'"),
+        (b'[session]\noptimization = "ALL"', "`session.optimization`; use one of 'none'"),
         ("max_queue = 1".encode("utf-16"), "save it as UTF-8"),
     ],
 )

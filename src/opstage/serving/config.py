@@ -76,7 +76,13 @@ def _read(path: Path) -> dict[str, Any]:
         return {}
     if path.stat().st_size > MAX_SIZE or not path.is_file():
         raise ValueError(f"it must be a regular file of at most {MAX_SIZE} bytes")
-    return tomllib.loads(path.read_text("utf-8-sig"))
+    text = path.read_text("utf-8-sig")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:  # Its cause may be invisible, as a no-break space is.
+        at = re.search(r"at line (\d+), column \d+\)$", str(error))
+        line = text.split("\n")[int(at[1]) - 1] if at else text.rstrip().rpartition("\n")[2]
+        raise ValueError(f"{error}: {line!r:.200}") from None
 
 
 def _check_keys(table: dict[str, Any], known: Sequence[str], where: str) -> dict[str, Any]:
@@ -94,6 +100,9 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
     for struct in kind, *get_args(kind):
         if isinstance(value, dict) and hasattr(struct, "__struct_fields__"):
             _check_keys(value, struct.__struct_fields__, where)
+            for field in msgspec.structs.fields(struct):
+                if field.name in value and get_origin(field.type) is Literal:
+                    _convert(value[field.name], field.type, f"{where}.{field.name}")
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
