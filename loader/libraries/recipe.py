@@ -3,10 +3,13 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 
+from opstage.errors import LoadError
 from opstage.loader.build.builder import check_flags, is_source
 from opstage.loader.files import StrPath
 from opstage.options import as_list
+from opstage.text import readable
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,6 +96,11 @@ def build_flags(library: Library) -> list[str]:
 
 
 def link_flags(deps: Sequence[StrPath]) -> list[str]:
+    for dep in filterfalse(os.path.isfile, deps):
+        raise LoadError(
+            f"cannot find the dependency {readable(os.fspath(dep))}; give the path of a .so file, "
+            "or link a library that is installed with a flag such as -lz"
+        )
     flags = ["-Wl,--no-as-needed"] if deps else []
     for folder, name in (os.path.split(os.path.abspath(dep)) for dep in deps):
         flags += [f"-L{folder}", f"-l:{name}"]

@@ -284,6 +284,7 @@ def test_commands_take_a_recipe_and_print_its_warnings(shell):
     assert [each["errors"] for each in json.loads(shell.capfd.readouterr().out)] == [{"y": 0}] * 4
     assert cli.invoke(["inspect", *given, "--precision=int8"]) == 0
     assert json.loads(shell.capfd.readouterr().out)["precision"]["requested"] == "int8"
+    assert "dependency z; give the path" in shell.fails("build", "op.c", "--deps", "z")
     assert "no source" in shell.fails("run", "op.onnx", "--ops", "op.so", *recipe, status=2)
     Path("helper.c").write_text("static int idle;")
     assert cli.invoke(["build", "helper.c"]) == 0
