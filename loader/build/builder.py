@@ -1,7 +1,8 @@
 """Build op libraries from source, once for each content.
 
 A *recipe* is all that is known before compiling: sources, flags and compilers. Its folder in the
-cache has one *build* for each set of headers met, with a manifest of their digests.
+cache has one *build* for each set of headers met, with a manifest of their digests. Archives and
+embedded files count as headers.
 """
 
 import errno
@@ -65,7 +66,7 @@ def build_ops(sources: StrPath | Sequence[StrPath], flags: Sequence[str] = ()) -
     """Compile C, C++ and CUDA sources into one op library, and give its cached path. Blocks.
 
     `flags` go to the compiler and the linker, after `-O2 -g -fPIC -Wall` and, except for C,
-    `-std=c++17`. Nothing is compiled unless a source, a header, a flag or the compiler has changed.
+    `-std=c++17`. Nothing is compiled unless a flag, the compiler or a file it read has changed.
     """
     words = check_flags(flags)
     paths = [sources] if isinstance(sources, str | os.PathLike) else as_list("sources", sources)
@@ -196,7 +197,9 @@ class _Recipe:
         with scratch_folder(self.folder) as scratch:
             output, started = scratch / self.name, time.time_ns()
             try:
-                included, warnings = compile_library(self.sources, self.flags, output, self.cwd)
+                included, embedded, warnings = compile_library(
+                    self.sources, self.flags, output, self.cwd
+                )
             except BuildError as error:
                 if shutil.disk_usage(scratch).free < _ROOM:  # That raises if the folder has gone.
                     raise OSError(errno.ENOSPC, str(error)) from error
@@ -206,6 +209,7 @@ class _Recipe:
                 folders = [*map(str, self.places), *filter(os.path.isdir, self.named[1:])]
                 error.inputs = [*self._inputs(error.included), *folders]
                 raise
+            included |= embedded
             headers = self._state(names := sorted(map(self._relative, included)))
             if _edited(included, started) or self._key() != self.folder.name:
                 return None

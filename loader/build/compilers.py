@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ class BuildError(LoadError):
 class Compiled(NamedTuple):
     included: set[str]
     """Every file that the compiler read."""
+    embedded: set[str]
+    """The archives that the linker read, and the files that `.incbin` brought in."""
     warnings: str
 
 
@@ -93,6 +96,8 @@ _JOINTS = dict.fromkeys(("-I", "-L", "-l"), "") | dict.fromkeys(
     ("-arch", "-code", "-gencode", "-ccbin", "-cudart", "-Xcompiler", "-Xptxas"), "="
 )
 _FOR_LINKER = re.compile(r"-(?!lineinfo$)[lL]|-Wl,|[^-].*\.(a|o|so[.\d]*)$")
+_TRACED_ARCHIVE = re.compile(r"^(?:trace: )?(.*\.a)(?:\(.*\))?$", re.M)
+"""A line of a linker's `--trace`. Some add the member that they took, and mold adds a prefix."""
 
 
 def language_of(path: Path) -> Language | None:
@@ -124,29 +129,51 @@ def compile_library(
     sources: Sequence[tuple[Path, Language]], flags: Sequence[str], output: Path, cwd: str
 ) -> Compiled:
     """Build `output`, with scratch files beside it."""
-    objects, said, included = [], [], set[str]()
+    objects, said, included, embedded = [], list[str](), set[str](), set[str]()
     try:
         for number, (source, language) in enumerate(sources):
             target, rule = (output.with_name(f"{number}.{suffix}") for suffix in "od")
             start, own = language.command([flag for flag in flags if not _FOR_LINKER.match(flag)])
             rest = ["-MD", "-MT", "x", "-MF", str(rule), "-c", str(source), "-o", str(target)]
             try:
-                said.append(_run(language, [*start, *own, *rest], cwd, f"compile {source}"))
+                said += _run(language, [*start, *own, *rest], cwd, f"compile {source}")
             except BuildError:
                 included |= _prerequisites(rule, cwd) if rule.exists() else set()
                 raise
-            included |= _prerequisites(rule, cwd)
+            included |= (read := _prerequisites(rule, cwd))
+            if _may_embed(read):
+                text, _ = _run(language, [*start, *own, "-E", str(source)], cwd, f"read {source}")
+                embedded |= _embedded_by(text, flags, cwd)
             objects.append(str(target))
         linker = max((language for _, language in sources), key=LANGUAGES.index)
         start, own = linker.command(flags)
         what = f"link {', '.join(str(source) for source, _ in sources)}"
         libm = _LIBM if linker.name == "C" else ()  # A C++ driver adds it, after its own library.
-        rest = ["-shared", *objects, *own, *libm, "-o", str(output)]
-        said.append(_run(linker, [*start, *rest], cwd, what))
+        rest = ["-shared", *objects, *own, *libm, "-Wl,--trace", "-o", str(output)]
+        trace, words = _run(linker, [*start, *rest], cwd, what)
+        said.append(words)
+        embedded |= {os.path.join(cwd, path) for path in _TRACED_ARCHIVE.findall(trace)}
     except BuildError as error:
         error.included = included
         raise
-    return Compiled(included, "\n".join(filter(None, said)))
+    warnings = readable("\n".join(filter(None, said)))
+    return Compiled(included, {*filter(os.path.isfile, embedded)}, warnings)
+
+
+def _may_embed(files: Set[str]) -> bool:
+    for path in files:
+        with suppress(OSError):  # The builder finds out that it has gone.
+            if b".incbin" in Path(path).read_bytes():
+                return True
+    return False
+
+
+def _embedded_by(preprocessed: str, flags: Sequence[str], cwd: str) -> set[str]:
+    """Where the assembler may find each file. A compiler leaves these out of its make rule."""
+    joined = re.sub(r'(?<!\\)"(?:\s*^# \d.*$)*\s*"', "", preprocessed, flags=re.M)
+    names = re.findall(r'\.incbin\s*\\?"(.*?)\\?"', joined)
+    folders = ["", *paths_in([flag.replace("-Wa,-I", "-I") for flag in flags], cwd)]
+    return {os.path.join(cwd, folder, name) for folder in folders for name in names}
 
 
 def _prerequisites(file: Path, cwd: str) -> set[str]:
@@ -166,18 +193,18 @@ def _for_nvcc(word: str) -> str:
     return word
 
 
-def _run(language: Language, command: list[str], cwd: str, what: str) -> str:
+def _run(language: Language, command: list[str], cwd: str, what: str) -> tuple[str, str]:
+    """Its standard output and its standard error."""
     done = subprocess.run(
         [*map(_for_nvcc, command)] if language.name == "CUDA" else command,
         cwd=cwd,
         # Under a preloaded AddressSanitizer, the compiler's own leaks would fail the build.
         env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"},
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        capture_output=True,
     )
-    words = readable(done.stdout).strip()
+    output, words = os.fsdecode(done.stdout).strip(), readable(done.stderr).strip()
     if done.returncode:
-        words = words or f"{command[0]} ended with status {done.returncode}"
+        words = words or readable(output) or f"{command[0]} ended with status {done.returncode}"
         raise BuildError(f"could not {what}:\n{words}")
-    return words
+    return output, words

@@ -128,7 +128,7 @@ class _Compiler:
             (folder / "call.h").write_text(header)
             every.append(f"-include{folder / 'call.h'}")
         path = folder / "library.so"
-        included, warnings = compile_library(self._sources, every, path, self._cwd)
+        included, _, warnings = compile_library(self._sources, every, path, self._cwd)
         included = {file for file in included if not file.startswith(f"{folder}/")}
         code = fingerprint(path.read_bytes(), self._given[0])
         return _Build(flags, path, code, included, warnings)

@@ -85,6 +85,31 @@ def test_a_changed_archive_is_linked_again():
         assert answer("op.c", ["-L.", "-lhelp"]) == answer("op.c", ["libhelp.a"]) == value
 
 
+def test_a_changed_archive_that_no_flag_leads_to_is_linked_again(monkeypatch, compiles):
+    write("op.c", "int help(void); int answer(void) { return help(); }")
+    monkeypatch.setenv("LIBRARY_PATH", str(Path("installed").absolute()))
+    for value in (1, 2):
+        write("installed/help.c", f"int help(void) {{ return {value}; }}")
+        command = "cc -fPIC -c help.c && ar rcs libhelp.a help.o"
+        subprocess.run(command, shell=True, check=True, cwd="installed")
+        assert answer("op.c", ["-lhelp"]) == answer("op.c", ["-lhelp"]) == value
+    assert compiles() == 2
+
+
+def test_changed_weights_are_embedded_again(compiles):
+    write("value.h", r'#define EMBED(file) __asm__(".data\nw: .incbin \"" file "\"\n.text")')
+    write(
+        "op.c",
+        '#include "value.h"\nEMBED("w.bin");\n'
+        'extern char w[] __attribute__((visibility("hidden")));\n'
+        "int answer(void) { return w[0]; }",
+    )
+    for value in (1, 2):
+        write("weights/w.bin", chr(value))
+        assert answer("op.c", ["-Iweights"]) == answer("op.c", ["-Iweights"]) == value
+    assert compiles() == 2
+
+
 def test_c_and_cxx_mix():
     write("half.c", "int half(int class) { return class / 2; }")
     write("op.cpp", 'extern "C" { int half(int); int answer() { return half(*new int(8)); } }')
