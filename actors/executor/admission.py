@@ -84,6 +84,11 @@ class Admission(Generic[T]):
             self._converters += 1
             self._supervisor.spawn(self._convert)
 
+    def room_at(self, priority: int | None) -> int | None:
+        """The priority at which a checked request may start now, or None if it must be admitted."""
+        priority = self._priority if priority is None else priority
+        return priority if self._has_room(priority, len(self._large[priority])) else None
+
     def advance(self) -> None:
         """Let in those for whom there is room now, and say so if there are no requests left."""
         if self._draining or any(self._waiting):

@@ -3,7 +3,7 @@
 import ctypes
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -30,7 +30,7 @@ def is_whole(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "b" or "int" in dtype.name
 
 
-def is_clean(value: Any) -> bool:
+def is_clean(value: object) -> TypeGuard[Array]:
     """Whether it is an exact array of native numbers that needs no copy. This is quick."""
     if type(value) is not np.ndarray or (dtype := value.dtype).isbuiltin != 1:
         return False
@@ -39,8 +39,6 @@ def is_clean(value: Any) -> bool:
 
 def to_array(value: Any, dtype: np.dtype[Any]) -> Array:
     """An exact, C-contiguous, aligned, native array of this type; `value` itself if it is one."""
-    if is_clean(value) and value.dtype is dtype:
-        return value  # type: ignore[no-any-return]
     if isinstance(value, _SCALARS):
         return _from_list([value], dtype, 0).reshape(())
     if isinstance(value, _LISTS):

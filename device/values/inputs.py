@@ -9,12 +9,30 @@ from typing import Any
 import numpy as np
 
 from opstage import _core
-from opstage.device.values.arrays import Array, MisfitError, to_array
+from opstage.device.values.arrays import Array, MisfitError, is_clean, to_array
 from opstage.device.values.gpu_tensors import GpuStream, on_a_gpu
 from opstage.errors import InvalidInputError
 from opstage.values import DTYPES, ValueInfo, describe
 
 Tensor = Array | _core.GpuTensor
+
+
+def as_they_are(inputs: object, infos: Sequence[ValueInfo]) -> dict[str, Array] | None:
+    """A quick `convert_inputs`. None unless every input is there, as a clean array that fits."""
+    if type(inputs) is not dict or len(inputs) != len(infos):
+        return None
+    arrays: dict[str, Any] = {}
+    for info in infos:
+        arrays[info.name] = array = inputs.get(info.name)
+        if info.item or not is_clean(array) or array.dtype is not DTYPES[info.element]:
+            return None
+        if info.shape is not None:
+            if array.ndim != len(info.shape):
+                return None
+            for dim, size in zip(info.shape, array.shape):  # noqa: B905 (the keyword costs time)
+                if dim != size and isinstance(dim, int):
+                    return None
+    return arrays
 
 
 def convert_inputs(
@@ -25,7 +43,9 @@ def convert_inputs(
     A tensor is a clean array, a sequence value a list, and a map a tuple of keys and values.
     Optional inputs that are None or absent are left out. GPU tensors need `gpu`.
     """
-    if type(inputs) is not dict and not isinstance(inputs, Mapping):
+    if (arrays := as_they_are(inputs, infos)) is not None:
+        return arrays
+    if not isinstance(inputs, Mapping):
         raise TypeError(
             f"inputs must be a mapping of names to arrays, got {type(inputs).__name__}; "
             f"the model takes {describe(infos)}"
@@ -164,8 +184,8 @@ def _check_shape(array: Tensor, info: ValueInfo) -> Tensor:
         return array
     if (rank := len(array.shape)) != len(info.shape):
         raise MisfitError(f"shape {array.shape}, of rank {rank} and not {len(info.shape)}")
-    for axis, (dim, size) in enumerate(zip(info.shape, array.shape)):  # noqa: B905
-        if dim != size and isinstance(dim, int):
+    for axis, (dim, size) in enumerate(zip(info.shape, array.shape, strict=True)):
+        if isinstance(dim, int) and dim != size:
             raise MisfitError(f"shape {array.shape}, whose axis {axis} is {size} and not {dim}")
     return array
 

@@ -24,11 +24,11 @@ from opstage.actors.isolation.wire import protocol
 from opstage.actors.isolation.wire.failures import rebuild
 from opstage.actors.isolation.wire.link import Link, socket_pair
 from opstage.actors.isolation.wire.segments import Blocks, Segment
-from opstage.actors.isolation.wire.tagged import Value, unpack
+from opstage.actors.isolation.wire.tagged import Value, pack, unpack
 from opstage.actors.records import TimedReply
 from opstage.actors.spec import ModelSpec
 from opstage.device.stats import ModelStats
-from opstage.device.values.requests import Checked, write_targets
+from opstage.device.values.requests import write_targets
 from opstage.errors import LoadError, OverloadedError, RunError, is_shortage
 from opstage.text import readable
 from opstage.values import Outputs, Signature
@@ -48,10 +48,24 @@ _TIME_TO_EXIT = 2.0
 class Packed(msgspec.Struct, frozen=True):
     """A request that is ready to cross."""
 
-    request: Checked
     inputs: dict[str, Value]
     blocks: Blocks
+    outputs: tuple[str, ...] | None
+    into: dict[str, tuple[Any, bool]] | None
     step: tuple[int, int] | None
+
+    @classmethod
+    def of(
+        cls,
+        inputs: dict[str, Any],
+        outputs: tuple[str, ...] | None = None,
+        into: dict[str, tuple[Any, bool]] | None = None,
+        step: tuple[int, int] | None = None,
+    ) -> "Packed":
+        """From the parts of a `Checked`. The blocks keep the large inputs alive."""
+        blocks = Blocks()
+        packed = {name: pack(value, blocks) for name, value in inputs.items()}
+        return cls(packed, blocks, outputs, into, step)
 
 
 @dataclass(eq=False, slots=True)
@@ -132,12 +146,12 @@ class Connection:
         number, message = next(self._numbers), call.message
         frame: protocol.Frame
         if isinstance(message, Packed):
-            (_, outputs, into), blocks = message.request, message.blocks
+            into, blocks = message.into, message.blocks
             shapes = {name: array.shape for name, (array, _) in into.items()} if into else None
             frame = protocol.Infer(
                 number,
                 message.inputs,
-                outputs,
+                message.outputs,
                 shapes,
                 call.priority,
                 call.reply.deadline or math.inf,
@@ -280,7 +294,7 @@ class Connection:
         except (OSError, MemoryError) as error:
             return None, self._cannot("take the outputs from", error)
         assert type(call.message) is Packed
-        into = call.message.request.into
+        into = call.message.into
         return write_targets(outputs, into) if into else outputs, None
 
     async def _end_overdue_work(self) -> None:

@@ -28,12 +28,11 @@ from opstage.actors.isolation.host.budget import STEADY_AFTER, Budget
 from opstage.actors.isolation.host.connection import MAX_RERUNS, Call, Connection, Ending, Packed
 from opstage.actors.isolation.host.launch import Launch
 from opstage.actors.isolation.host.replay import Replay
-from opstage.actors.isolation.wire.segments import Blocks
-from opstage.actors.isolation.wire.tagged import pack
 from opstage.actors.loader import AcquireWeights, ReleaseWeights
 from opstage.actors.spec import ModelSpec
 from opstage.actors.static.messages import ApplyKernels, GetProfile, PrepareKernels, SettleKernels
 from opstage.device.stats import MemoryStats, ModelStats
+from opstage.device.values.inputs import as_they_are, check_dimensions
 from opstage.device.values.requests import check_request
 from opstage.errors import (
     ClosedError,
@@ -105,15 +104,27 @@ class RemoteExecutor(Executor):
 
     def check(self, run: Run) -> Packed:
         """Names no GPU, so a tensor that is on one is refused: it cannot cross."""
-        strict, blocks = self.spec.options.batching is not None, Blocks()
         if run.step:
-            request = self.check_step(run)
-        else:
-            request = check_request(
-                self.signature, run.inputs, run.outputs, run.into, strict_dimensions=strict
-            )
-        inputs = {name: pack(value, blocks) for name, value in request.inputs.items()}
-        return Packed(request, inputs, blocks, run.step)
+            return Packed.of(*self.check_step(run), run.step)
+        strict = self.spec.options.batching is not None
+        request = check_request(
+            self.signature, run.inputs, run.outputs, run.into, strict_dimensions=strict
+        )
+        return Packed.of(*request)
+
+    def try_start(self, inputs: object, reply: Reply[Outputs], priority: int | None) -> bool:
+        arrays = as_they_are(inputs, self.signature.inputs)
+        if arrays is None or (priority := self._admission.room_at(priority)) is None:
+            return False
+        if self.spec.options.batching:
+            try:
+                check_dimensions(arrays, self.signature.inputs)
+            except InvalidInputError:
+                return False  # Admission counts it.
+        if reply.deadline is None:
+            reply.deadline = self._wakeup.deadline()
+        self.start(Packed.of(arrays), reply, priority)
+        return True
 
     def start(self, request: Packed, reply: Reply[Outputs], priority: int) -> None:
         self._in_flight[priority] += 1

@@ -1,7 +1,9 @@
 """An isolated model behaves as one in the caller's process does."""
 
+import math
 import os
 import signal
+import time
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -332,3 +334,22 @@ async def test_a_bad_model_fails_as_it_does_in_process(tmp_path):
                 await runtime.load(source, isolate=True)
             assert str(there.value) == str(here.value)
         assert footprint() == before
+
+
+async def test_clean_arrays_are_still_checked_and_cross_with_their_priority_and_deadline():
+    add = model_of("g (float[n, 1] a, float[n, 1] b) => (float[n, 1] y) { y = Add(a, b) }")
+    one, two = np.ones((1, 1), np.float32), np.ones((2, 1), np.float32)
+    async with opstage.open_runtime() as runtime:
+        model = await runtime.load(add, isolate=True, batching=opstage.Batching(4), priority="low")
+        link = model._executor._ready._link
+        link.send = Mock(wraps=link.send)
+        for b, fault in (two, "must agree"), (two.T, "axis 1"), (one[0], "rank 1"):
+            with pytest.raises(opstage.InvalidInputError, match=fault):
+                await model.run({"a": one, "b": b})
+        began = time.monotonic()
+        await model.run({"a": one, "b": one})
+        await model.run({"a": one, "b": one}, priority="high", timeout=1000)
+        plain, urgent = (call.args[0] for call in link.send.call_args_list)
+        assert (plain.priority, plain.deadline, urgent.priority) == (2, math.inf, 0)
+        assert urgent.deadline == pytest.approx(began + 1000, abs=500)
+        assert counts(await model.stats()) == (2, 0, 0, 3)
