@@ -126,6 +126,11 @@ class Actor:
     fail, and it restarts.
     """
 
+    # CPython is slower to read the attributes of an object that has 30 outside its slots.
+    __slots__ = (
+        "_busy _mailbox _peeks _pending _restarts _wakeup label on_stopped refusal stopped "
+        "supervisor"
+    ).split()
     vital: ClassVar[bool] = False
     """Whether those started after it depend on it, so that they must all stop first."""
     _handlers: ClassVar[dict[type, Callable[[Any, Any, Any], None]]] = {}
