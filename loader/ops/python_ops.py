@@ -3,7 +3,7 @@
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -184,8 +184,10 @@ class Instance:
 
     def execute(self, call: _core.Call) -> None:
         context = Context(call, self)
-        self.op.execute(context)
+        returned = self.op.execute(context)
         call.join(None)
+        if isinstance(returned, np.ndarray):
+            _check_returned(returned, context._outputs.values())
         for index, array in context._outputs.items():
             call.set_output(index, array)
 
@@ -198,6 +200,15 @@ class Instance:
             ]
         except _UnknownRankError:
             return []
+
+
+def _check_returned(array: Array, outputs: Collection[Array]) -> None:
+    """After `y = ctx.output(...)` and then `y = 2 * x`, the answer would be unwritten memory."""
+    if outputs and array.size and not any(np.may_share_memory(array, each) for each in outputs):
+        raise TypeError(
+            "execute returned an array that is none of its outputs; return nothing, and fill each "
+            "output in place, as in ctx.output(0, y.shape)[...] = y"
+        )
 
 
 def reads_constants(cls: type) -> bool:

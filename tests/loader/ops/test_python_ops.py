@@ -228,6 +228,20 @@ class TestOnOneLoop:
             await run(one_op(), Scale({}))
 
 
+async def test_an_array_that_is_returned_in_place_of_being_written_is_no_answer():
+    def rebinds(ctx):
+        y = ctx.output(0, X.shape)
+        y = 2 * ctx.input(0)
+        return y
+
+    def fills(ctx):
+        return np.multiply(ctx.input(0), 2, out=ctx.output(0, X.shape))
+
+    with pytest.raises(opstage.RunError, match="returned an array that is none of its outputs"):
+        await run(one_op(), op_of(rebinds), x=X)
+    assert (await run(one_op(), op_of(fills), x=X))["y"].tolist() == (2 * X).tolist()
+
+
 async def test_an_op_that_exits_as_it_is_set_up_fails_only_its_own_load():
     async with opstage.open_runtime() as runtime:
         model = await runtime.load(one_op(), ops=[op_of(copy)])
