@@ -26,7 +26,7 @@ def command(
 ) -> None:
     """Compile an op library, and print its path.
 
-    Builds are cached, so nothing is compiled unless a source, a header, a flag or the compiler has
+    Builds are cached, so nothing is compiled unless a flag, the compiler or a file it read has
     changed. $CC and $CXX choose the compilers.
 
     \b
