@@ -114,4 +114,5 @@ def test_the_wheel_works_with_no_extra_and_runs_the_tutorial(built, programs):
 @pytest.mark.slow
 def test_an_install_from_git_runs_the_tutorial(programs, monkeypatch):
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # The wheel has tried the optimiser.
-    follow_the_tutorial(programs, f"git+{ROOT.as_uri()}")
+    # The pip that comes with Python 3.11 refuses a URL that has no host.
+    follow_the_tutorial(programs, ROOT.as_uri().replace("file://", "git+file://localhost"))
