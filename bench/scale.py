@@ -11,7 +11,7 @@ import os
 import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, asynccontextmanager, contextmanager, redirect_stdout
 from functools import partial
 from typing import NamedTuple
 
@@ -101,7 +101,11 @@ async def measure(library, count):
     async with opstage.open_runtime() as runtime:
         plain, batched = await load(0), await load(0, batching=BATCHING)
         await together(partial(ask, model, 0, n) for model in (plain, batched) for n in range(10))
-        await waiting_callers(runtime, inputs, costs)
+        stuck = await load_stuck(runtime, callers)
+        with ExitStack() as cancelling:
+            async with waiting_callers(stuck, inputs):
+                cancelling.enter_context(costs.timing("Cancel all the callers"))
+        await stuck.unload()
         with costs.timing("Callers that do nothing: the event loop alone"):
             await together([anyio.lowlevel.checkpoint] * callers)
         await crowd("Callers of one model", [(plain, 0)])
@@ -123,11 +127,25 @@ async def measure(library, count):
             await together(partial(load, n) for n in range(count))
         closing.enter_context(costs.timing("Close the runtime"))
     closing.close()
+    costs["Memory of waiting callers, in Python"] = Cost(await memory_of_callers(inputs))
     return costs
 
 
-async def waiting_callers(runtime, inputs, costs):
-    """Hold every caller at once, behind an op that ends only when it is cancelled."""
+async def memory_of_callers(inputs):
+    """It is traced, since the few that are a tenth would fit in pages that are resident already.
+
+    Tracing is left on, so this comes last. In older Pythons, stopping it crashes a native
+    thread that is just entering the interpreter (CPython's bug 128679).
+    """
+    async with opstage.open_runtime() as runtime:
+        stuck = await load_stuck(runtime, len(inputs))
+        tracemalloc.start()
+        async with waiting_callers(stuck, inputs):
+            return tracemalloc.get_traced_memory()[0]
+
+
+async def load_stuck(runtime, callers):
+    """Its op ends only when it is cancelled."""
 
     @opstage.op("demo", "Sign", "float32 -> float32")
     class Stuck:
@@ -135,16 +153,16 @@ async def waiting_callers(runtime, inputs, costs):
             while not ctx.cancelled():
                 time.sleep(0.005)
 
-    model = await runtime.load(graph(0), ops=[Stuck], max_queue=len(inputs) // 10)
-    tracemalloc.start()  # The few that are a tenth would fit in pages that are resident already.
-    with ExitStack() as cancelling:
-        async with anyio.create_task_group() as tasks:
-            for each in inputs:
-                tasks.start_soon(model.run, each)
-            while (stats := await model.stats()).queue_depth + stats.running < len(inputs):
-                await anyio.sleep(0.01)
-            costs["Memory of waiting callers, in Python"] = Cost(tracemalloc.get_traced_memory()[0])
-            tracemalloc.stop()
-            cancelling.enter_context(costs.timing("Cancel them all"))
-            tasks.cancel_scope.cancel()
-    await model.unload()
+    return await runtime.load(graph(0), ops=[Stuck], max_queue=callers // 10)
+
+
+@asynccontextmanager
+async def waiting_callers(stuck, inputs):
+    """Hold every caller at once, and cancel them all on leaving."""
+    async with anyio.create_task_group() as tasks:
+        for each in inputs:
+            tasks.start_soon(stuck.run, each)
+        while (stats := await stuck.stats()).queue_depth + stats.running < len(inputs):
+            await anyio.sleep(0.01)
+        yield
+        tasks.cancel_scope.cancel()
